@@ -1,0 +1,1 @@
+"""The Zarr layout: create, write, commit, open and verify. Knows no model."""

@@ -1,0 +1,99 @@
+"""A store as a lazy xarray dataset."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..errors import StreambankError
+from .files import Location
+from .metadata import array_attrs
+from .plan import digest
+from .reader import StoredArray
+from .shards import ArraySpec, Receipt
+from .store import Store
+
+MOST_TASKS = 20_000
+_LAZY_TABLE = {"token_id", "tokens/packed_trial", "tokens/packed_token"}
+
+
+def dask_chunks(spec: ArraySpec) -> tuple[int, ...]:
+    """Whole chunks, joined along trials or tokens: 8 MiB, or up to 512 MiB where that keeps the graph small."""
+    total = math.prod(spec.shape) * spec.numpy_dtype.itemsize
+    target = min(max(total // MOST_TASKS, 8 << 20), 512 << 20)
+    axis = next((i for i, dim in enumerate(spec.dims) if dim in ("trial", "packed")), 0)
+    chunks = list(spec.chunks)
+    chunks[axis] *= max(1, target // (math.prod(chunks) * spec.numpy_dtype.itemsize))
+    return tuple(chunks)
+
+
+def lazy(array: Any, chunks: tuple[int, ...], content: Any) -> Any:
+    """A dask array over anything that takes slices, named after its content."""
+    import dask.array
+
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    return dask.array.from_array(array, chunks, name=f"streambank-{digest(content)}", fancy=False, meta=meta)
+
+
+def stored_arrays(store: Store) -> dict[str, StoredArray]:
+    finished = store.finished
+    shards: dict[str, dict[str, Receipt]] = {name: {} for name in store.plan.arrays}
+    for key, receipt in store.receipts().items():
+        shards[key.rpartition("/c/")[0]][key] = receipt
+    return {
+        name: StoredArray(store.files, name, spec, store.plan.table[name], from_copy=not finished)
+        if name in store.plan.table
+        else StoredArray(store.files, name, spec, shards[name], holes=not finished, salt=store.plan.salt)
+        for name, spec in store.plan.arrays.items()
+    }
+
+
+def open_store(path: Location, *, tokens: bool = False, partial: bool = False) -> xr.Dataset:
+    """Open a store or a result. Labels are loaded; activations are read, and checked, only when used.
+
+    `tokens=True` opens the packed group, which holds every token. An unfinished store is refused, unless
+    `partial=True` asks for its finished trials.
+    """
+    store = Store(path)
+    plan, finished = store.plan, store.finished
+    unfinished = [] if finished else sorted(set(range(len(plan.jobs))) - store.committed())
+    if not finished and not partial:
+        raise StreambankError(
+            f"{store.url} is unfinished: {len(plan.jobs) - len(unfinished)} of {len(plan.jobs)} jobs are done. "
+            "Run the same call again to finish it, or pass partial=True for the finished trials."
+        )
+    if tokens:
+        require_tokens(store)
+    variables: dict[bool, dict[str, xr.Variable]] = {True: {}, False: {}}
+    for name, array in stored_arrays(store).items():
+        if name.startswith("tokens/") == tokens:
+            eager = name in plan.table and name not in _LAZY_TABLE
+            content = [name, array.shape, array.receipts, store.url]
+            values = array[:] if eager else lazy(array, dask_chunks(array.spec), content)
+            if array.spec.dims == ["layer"] and values.dtype == object:
+                values = np.array([int(v) if v.isdecimal() else v for v in values], object)
+            variable = xr.Variable(array.spec.dims, values, array_attrs(name, store.attrs))
+            variable = variable[0] if variable.dims == ("scalar",) else variable
+            variable.encoding = {"source": store.url}
+            variables[name in plan.coords][name.removeprefix("tokens/")] = variable
+    dataset = xr.Dataset(variables[False], variables[True], store.attrs)
+    dataset.encoding["source"] = store.url
+    lost = [np.arange(*plan.jobs[job]["trials"]) for job in unfinished if "trials" in plan.jobs[job]]
+    if lost and tokens:
+        return dataset.isel(packed=~np.isin(dataset.packed_trial.values, np.concatenate(lost)))
+    if lost:
+        return dataset.isel(trial=~np.isin(np.arange(dataset.sizes["trial"]), np.concatenate(lost)))
+    return dataset
+
+
+def require_tokens(store: Store) -> None:
+    if "tokens/embed" not in store.plan.arrays:
+        raise StreambankError(f"{store.url} does not hold every token. Extract with all_tokens=True.")
+
+
+def source_of(dataset: xr.Dataset) -> str | None:
+    """The store that a dataset, or its first part, was opened from. Its values may have been changed since."""
+    encodings: list[Mapping[str, Any]] = [dataset.token_id.encoding] if "token_id" in dataset else []
+    return next((each["source"] for each in [*encodings, dataset.encoding] if "source" in each), None)

@@ -1,0 +1,155 @@
+"""The bytes of a Zarr v3 shard: checksummed chunks, then our seal, then the index."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from google_crc32c import value as crc32c
+from numcodecs import Blosc, VLenUTF8
+
+Index = tuple[int, ...]
+ABSENT = 2**64 - 1
+LEVEL, BLOCK_BYTES = 5, 1 << 16
+_SEAL = struct.Struct("<16sQ")
+
+
+class Receipt(NamedTuple):
+    """What a completion record says of one shard. `rows` counts the rows with data, where an append can add more."""
+
+    size: int
+    checksum: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One array's geometry. `dtype` is a NumPy name, or "string"."""
+
+    dims: Sequence[str]
+    shape: Sequence[int]
+    dtype: str
+    chunks: Sequence[int]
+    shards: Sequence[int]
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(object if self.dtype == "string" else self.dtype)
+
+    @property
+    def fill(self) -> Any:
+        return {"O": "", "f": np.nan, "b": False, "i": -1}[self.numpy_dtype.kind]
+
+    @property
+    def grid(self) -> Index:
+        """Chunks per shard, along each axis."""
+        return tuple(shard // chunk for shard, chunk in zip(self.shards, self.chunks))
+
+    @property
+    def tail_bytes(self) -> int:
+        return _SEAL.size + 16 * math.prod(self.grid) + 4
+
+    def shard_indices(self) -> Iterator[Index]:
+        return product(*(range(-(-size // shard)) for size, shard in zip(self.shape, self.shards)))
+
+    def region(self, shard: Index) -> tuple[slice, ...]:
+        return tuple(slice(i * step, min((i + 1) * step, n)) for i, step, n in zip(shard, self.shards, self.shape))
+
+    def blank(self, shape: Sequence[int]) -> np.ndarray:
+        return np.full(shape, self.fill, self.numpy_dtype)
+
+
+def shard_key(name: str, shard: Index) -> str:
+    return f"{name}/c/{'/'.join(map(str, shard))}"
+
+
+def _with_crc(data: bytes) -> bytes:
+    return data + crc32c(data).to_bytes(4, "little")
+
+
+def intact(data: bytes) -> bool:
+    """Whether bytes end in their own CRC-32C, which makes the CRC of the whole a constant."""
+    return len(data) > 4 and crc32c(data) == 0x48674BC7
+
+
+def encode_chunk(spec: ArraySpec, values: np.ndarray) -> bytes:
+    """Compress one chunk, padding it with the fill value if it is short."""
+    if values.shape != tuple(spec.chunks):
+        padded = spec.blank(spec.chunks)
+        padded[tuple(map(slice, values.shape))] = values
+        values = padded
+    values = np.ascontiguousarray(values, spec.numpy_dtype)
+    raw = VLenUTF8().encode(values.ravel()) if spec.dtype == "string" else values
+    return _with_crc(Blosc("lz4", LEVEL, Blosc.BITSHUFFLE, BLOCK_BYTES).encode(raw))
+
+
+def decode_chunk(spec: ArraySpec, data: bytes, out: np.ndarray | None = None) -> np.ndarray:
+    body = memoryview(data)[:-4]
+    if spec.dtype == "string":
+        return VLenUTF8().decode(Blosc().decode(body)).reshape(spec.chunks)
+    out = np.empty(spec.chunks, spec.numpy_dtype) if out is None else out
+    Blosc().decode(body, out)
+    return out
+
+
+def split_chunks(spec: ArraySpec, values: np.ndarray) -> dict[Index, np.ndarray]:
+    """Views of each chunk of a block that starts at a chunk's corner."""
+    counts = [-(-size // chunk) for size, chunk in zip(values.shape, spec.chunks)]
+    return {
+        at: values[tuple(slice(i * chunk, (i + 1) * chunk) for i, chunk in zip(at, spec.chunks))]
+        for at in product(*map(range, counts))
+    }
+
+
+class Tail(NamedTuple):
+    """The end of a shard."""
+
+    checksum: str
+    rows: int
+    extents: np.ndarray  # (*grid, 2): each chunk's offset and length
+
+
+def _checksum(salt: str, rows: int, index: bytes, crcs: Sequence[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join([f"{salt}:{rows}".encode(), index, *crcs]), digest_size=16).digest()
+
+
+def pack(spec: ArraySpec, chunks: Mapping[Index, bytes], salt: str, rows: int = 0) -> tuple[list[bytes], Receipt]:
+    """A shard's parts, in order. `salt` ties it to one place in one store."""
+    extents = np.full((*spec.grid, 2), ABSENT, "<u8")
+    parts, offset = [], 0
+    for at in sorted(chunks):
+        extents[at] = offset, len(chunks[at])
+        parts.append(chunks[at])
+        offset += len(chunks[at])
+    index = _with_crc(extents.tobytes())
+    checksum = _checksum(salt, rows, index, [part[-4:] for part in parts])
+    return [*parts, _SEAL.pack(checksum, rows), index], Receipt(offset + spec.tail_bytes, checksum.hex(), rows)
+
+
+def parse_tail(spec: ArraySpec, data: bytes) -> Tail | None:
+    """None if the bytes are not a whole tail."""
+    if len(data) != spec.tail_bytes or not intact(data[_SEAL.size :]):
+        return None
+    checksum, rows = _SEAL.unpack_from(data)
+    return Tail(checksum.hex(), rows, np.frombuffer(data[_SEAL.size : -4], "<u8").reshape(*spec.grid, 2))
+
+
+def audit(spec: ArraySpec, data: bytes, salt: str) -> Tail | None:
+    """The tail of a whole shard in which every byte checks out, else None."""
+    tail = parse_tail(spec, data[-spec.tail_bytes :])
+    if tail is None:
+        return None
+    crcs, size = [], spec.tail_bytes
+    for offset, length in tail.extents.reshape(-1, 2).tolist():
+        if offset != ABSENT:
+            chunk = data[offset : offset + length]
+            if not intact(chunk):
+                return None
+            crcs.append(chunk[-4:])
+            size += length
+    found = _checksum(salt, tail.rows, data[_SEAL.size - spec.tail_bytes :], crcs)
+    return tail if size == len(data) and found.hex() == tail.checksum else None

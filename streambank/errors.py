@@ -1,0 +1,18 @@
+"""The errors that every layer raises. This module imports nothing of ours."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+
+class StreambankError(ValueError):
+    """A mistake that the user can fix. The message names the cause and the remedy."""
+
+
+class DamagedStoreError(StreambankError):
+    """Stored bytes are missing, or differ from those that were committed."""
+
+
+def listing(items: Iterable[object], limit: int = 20) -> str:
+    """Items for a message, cut short after `limit`."""
+    shown = [str(item) for item in islice(items, limit + 1)]
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "") or "none"
