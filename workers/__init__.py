@@ -1,0 +1,1 @@
+"""The model runner and the executors. Gets token ids and spans, never text templates."""
