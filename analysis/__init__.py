@@ -1,0 +1,1 @@
+"""Vectors, means, probes, metrics and plots: xarray in, xarray out. Knows no Ray."""
