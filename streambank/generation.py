@@ -1,0 +1,117 @@
+"""`sb.generate`: batched greedy answers, with their log-probabilities."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .errors import StreambankError
+from .fingerprints import fingerprint
+from .prompts import token_rows
+from .rows import read_rows
+from .store.files import Location
+from .templates import TemplateLike
+from .tokenizing import Tokenizer, tokenizer_for
+from .trials import carried, trials_of
+from .workers.generate import Decoding, GenerateJob
+from .workers.placement import Placement
+from .workers.results import Results
+from .workers.scheduler import Job
+from .workers.spec import ModelSpec, resolve
+
+
+class Completions:
+    """Where generation ends, and the text of what was generated."""
+
+    def __init__(self, spec: ModelSpec, words: Tokenizer, steps: int, stop: str | Sequence[str] | None) -> None:
+        from transformers import GenerationConfig
+
+        self.words, self.stops = words, [stop] if isinstance(stop, str) else list(stop or ())
+        if not isinstance(steps, int) or steps < 1 or not all(self.stops):
+            raise StreambankError("Generate 1 or more tokens, and give `stop` as text that is not empty.")
+        config = getattr(spec.loaded, "generation_config", None)
+        if config is None and (not os.path.isdir(spec.name) or os.path.exists(f"{spec.name}/generation_config.json")):
+            with suppress(OSError):
+                config = GenerationConfig.from_pretrained(spec.name, revision=spec.options["revision"])
+        ends = [*np.atleast_1d(getattr(config, "eos_token_id", None)).tolist(), words.source.eos_token_id]
+        self.ends = {token for token in ends if token is not None}
+        self.decoding = Decoding(
+            steps, frozenset(self.ends | set(words.containing(self.stops).tolist() if self.stops else ()))
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"max_new_tokens": self.decoding.max_new_tokens, "stop": self.stops}
+
+    def read(self, tokens: np.ndarray) -> tuple[str, int, bool]:
+        """The text before any stop, how many tokens made it, and whether it ended before the token limit."""
+        ids = [token for token in tokens.tolist() if token >= 0]
+        kept = [token for token in ids if token not in self.ends]
+        text = self.words.decode(kept)
+        cut = min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=None)
+        if cut is None:
+            return text, len(kept), len(kept) < len(ids)
+        return (
+            text[:cut],
+            next(n for n in range(len(kept) + 1) if self.words.decode(kept[:n]).startswith(text[:cut])),
+            True,
+        )
+
+
+def generate(
+    model: Any,
+    rows: Any,
+    *,
+    template: TemplateLike = "{text}",
+    max_new_tokens: int = 32,
+    stop: str | Sequence[str] | None = None,
+    out: Location | None = None,
+    dtype: Any = None,
+    bos: bool | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    workers: int | None = None,
+    gpus_per_worker: int | None = None,
+    address: str | None = None,
+) -> xr.Dataset:
+    """Continue each prompt greedily, until the model ends, a `stop` text appears, or `max_new_tokens`.
+
+    Gives `completion`, its `n_generated` tokens, their mean `logprob`, and whether it `stopped` before the limit;
+    `generated` and `token_logprob` have every step, the stopping one too.
+    """
+    placement, rows = Placement(workers, address, gpus_per_worker), read_rows(rows)
+    spec = resolve(model, dtype, revision, trust_remote_code)
+    words = tokenizer_for(spec, tokenizer)
+    completions = Completions(spec, words, max_new_tokens, stop)
+    trials = trials_of(rows, template, None, spec, words, bos, room=max_new_tokens)
+    prompts = token_rows(trials)
+    taken = ["completion", "n_generated", "logprob", "stopped", "generated", "token_logprob"]
+    table = xr.Dataset(coords=carried(trials, taken) | {"step": np.arange(max_new_tokens)}, attrs=trials.attrs)
+    settings = {
+        "revision": spec.revision,
+        "dtype": spec.dtype,
+        "rows": fingerprint([v.values for v in table.coords.values()]),
+    }
+    variables = {"generated": (("trial", "step"), "int32"), "token_logprob": (("trial", "step"), "float32")}
+    jobs = -(-len(prompts) // int(np.clip(len(prompts) // 8, 128, 512)))
+    results = Results(
+        "generate", settings | completions.settings, table, variables, {"trial": -(-len(prompts) // jobs)}
+    )
+
+    def job(region: dict[str, slice]) -> Job:
+        return Job(GenerateJob(prompts[region["trial"]], completions.decoding), cost=len(prompts[region["trial"]]))
+
+    def summary(result: xr.Dataset) -> xr.Dataset:
+        texts, counts, stopped = zip(*map(completions.read, result.generated.values))
+        means = [
+            row[:count].mean(dtype=float) if count else np.nan
+            for row, count in zip(result.token_logprob.values, counts)
+        ]
+        found = {"completion": np.array(texts, object), "n_generated": counts, "logprob": means, "stopped": stopped}
+        return xr.Dataset({name: ("trial", np.asarray(values)) for name, values in found.items()})
+
+    return results.compute(job, placement, out, "prompts", model=spec, summary=summary)

@@ -1,0 +1,221 @@
+"""`sb.sweep`: plan an edit's grid as jobs, run them, and summarise the result."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .analysis.metrics import metrics
+from .analysis.sites import model_id, with_trial_dim
+from .edits import Edit, Planned, Restore, Setting
+from .errors import StreambankError
+from .fingerprints import fingerprint
+from .generation import Completions
+from .models import model_attrs, stored_model
+from .positions import Layout
+from .prompts import require_fits, token_rows
+from .readout import ReadoutLike, read_choices
+from .rows import read_rows
+from .store.files import Location
+from .templates import TemplateLike
+from .tokenizing import tokenizer_for
+from .trials import carried, trials_of
+from .workers.edits import Trial
+from .workers.placement import Placement
+from .workers.results import Results
+from .workers.scheduler import Job
+from .workers.spec import resolve
+from .workers.sweep import SweepJob
+
+log = logging.getLogger("streambank")
+JOB_TOKENS = (8192, 400_000)  # in tokens through the whole model
+JOB_VALUES = 1 << 24
+_MEASURES = "logits|top_token|choice_prob|generated|completion|number|mean_number|logit_diff|(top_|expected_)confidence"
+_OUR_NAMES = [
+    rf"(null_|clean_|corrupt_)?({_MEASURES}|(top_token_)?change_rate|unparsed_rate)(_change|_recovery)?(_se|_floor)?",
+    "n|value|noise_floor|overlap|donor|donor_prompt_id|choice_token|choice_text",
+]
+_NUMBER = re.compile(r"\s*(-?\d+(?:\.\d+)?)")
+
+
+def sweep(
+    trials: Any,
+    edit: Edit,
+    *,
+    layers: Any = None,
+    positions: Any = None,
+    readout: ReadoutLike = None,
+    values: Any = None,
+    generate: int = 0,
+    stop: str | Sequence[str] | None = None,
+    out: Location | None = None,
+    model: Any = None,
+    template: TemplateLike | None = None,
+    bos: bool | None = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+    gpus_per_worker: int | None = None,
+    address: str | None = None,
+) -> xr.Dataset:
+    """Make an edit at each layer and position, in each trial, and read the next token's logits.
+
+    `trials` is a selection from a store, or rows with `model` and `template`. `values` gives each choice of `readout`
+    a number, for the confidence metrics. `generate` continues greedily for that many tokens. With `out`, results are
+    stored as they finish, and the same call resumes. `dry_run=True` checks everything and gives the cost in `attrs`.
+    """
+    placement = Placement(workers, address, gpus_per_worker)
+    if not isinstance(edit, Edit):
+        raise StreambankError("`edit` must be an sb.Steer, sb.Replace, sb.Restore or sb.Knockout.")
+    if readout is None and (not generate or values is not None):
+        raise StreambankError("There is nothing to read. Give readout=[...] (which `values` needs), or generate=N.")
+    if isinstance(trials, xr.Dataset):
+        if (
+            "token_id" not in trials
+            or "revision" not in trials.attrs
+            or any(x is not None for x in (template, bos, revision))
+        ):
+            raise StreambankError(
+                "Give trials from sb.open or sb.tokenize, which fix their own template, bos and revision; or give rows."
+            )
+        spec = stored_model(trials.attrs, model, dtype, trust_remote_code)
+        named = trials.attrs.get("tokenizer")
+        words = tokenizer_for(spec, tokenizer or (named if model is None and named != trials.attrs["model"] else None))
+        trials = with_trial_dim(trials)
+        if model_id(trials) != spec.id:
+            raise StreambankError(
+                "These trials are not from the model that their attributes name. Sweep one store at a time."
+            )
+    elif model is None:
+        raise StreambankError("A sweep from rows needs model= and template=.")
+    else:
+        rows, spec = read_rows(trials), resolve(model, dtype, revision, trust_remote_code)
+        words = tokenizer_for(spec, tokenizer)
+        trials = trials_of(rows, template or "{text}", None, spec, words, bos)
+    prompts, layout = token_rows(trials), Layout.of(trials)
+    require_fits(int(layout.lengths.argmax()), prompts[layout.lengths.argmax()], spec, generate)
+    text = trials.attrs.get("template", "{text}")
+    planned = edit.plan(
+        Setting(spec, trials, layout, layers, positions, lambda rows: trials_of(rows, text, None, spec, words, bos))
+    )
+    if not (planned.present.any() if planned.positions and planned.positions.each else planned.present.all(1).any()):
+        raise StreambankError("No trial has all of these positions, so they can't be compared. Sweep fewer at a time.")
+    choices, coords = read_choices(readout, values, trials, words)
+    completions = Completions(spec, words, generate, stop) if generate else None
+    table = _table(trials, planned, coords | ({"step": np.arange(generate)} if generate else {}))
+    table.attrs = (
+        model_attrs(spec)
+        | {"edit": type(edit).__name__, "overlap": int(table.overlap.sum())}
+        | getattr(getattr(edit, "donors", None), "attrs", {})
+    )
+    variables = _variables(table, isinstance(edit, Restore))
+    costs = _costs(planned, layout.lengths, table.sizes.get("strength", 1), spec.n_layers, generate)
+    if dry_run:
+        size = sum(4 * int(np.prod([table.sizes[dim] for dim in dims])) for dims, _ in variables.values())
+        passes = int(planned.present.sum()) * len(planned.layers.groups) * table.sizes.get("strength", 1)
+        return table.assign_attrs(passes=passes, tokens=int(costs.sum() + layout.lengths.sum()), estimated_bytes=size)
+    settings = (
+        {}
+        if out is None
+        else {
+            **{"edit": type(edit).__name__, "revision": spec.revision, "dtype": spec.dtype, **planned.settings},
+            "trials": fingerprint([table[name].values for name in table.coords if table[name].dims == ("trial",)]),
+            "layers": [planned.layers.labels.tolist(), planned.layers.groups],
+            "positions": planned.positions
+            and [planned.positions.labels.tolist(), fingerprint(planned.positions.ranges)],
+            "readout": fingerprint([choices, *(table[name].values for name in ("choice", "value") if name in table)]),
+            "generation": completions and completions.settings,
+        }
+    )
+    per_trial = max(int(np.prod([table.sizes[dim] for dim in dims[1:]])) for dims, _ in variables.values())
+    block = _block(costs, layout.lengths, per_trial, split_positions=planned.positions is not None)
+
+    def job(region: dict[str, slice]) -> Job:
+        part, cells = region["trial"], region.get("position", slice(0, 1))
+        own = [
+            Trial(
+                prompts[i],
+                choices[i],
+                [planned.sites(i, p) if planned.present[i, p] else None for p in range(cells.start, cells.stop)],
+                planned.marks(i),
+            )
+            for i in range(part.start, part.stop)
+        ]
+        run = SweepJob(own, planned.layers.groups, planned.for_job(part, cells), completions and completions.decoding)
+        return Job(run, cost=costs[part, cells].sum() + layout.lengths[part].sum())
+
+    def summary(result: xr.Dataset) -> xr.Dataset:
+        texts = _read_generated(result, completions) if completions else {}
+        return metrics(result.assign(texts)).assign(texts)
+
+    results = Results("sweep", settings, table, variables, block, planned.reads)
+    return results.compute(job, placement, out, "tokens", model=spec, summary=summary)
+
+
+def _table(trials: xr.Dataset, planned: Planned, coords: dict[str, Any]) -> xr.Dataset:
+    built_from = set(planned.built_from)
+    overlap = np.array([prompt in built_from for prompt in trials.prompt_id.values])
+    if overlap.any():
+        log.warning(
+            "%d of the swept trials also built the edit's vectors or means; `overlap` marks them.", overlap.sum()
+        )
+    coords = {
+        **carried(trials, _OUR_NAMES),
+        "layer": planned.layers.labels,
+        **coords,
+        **planned.coords,
+        "overlap": ("trial", overlap),
+    }
+    return xr.Dataset(coords=coords | ({"position": planned.positions.labels} if planned.positions else {}))
+
+
+def _variables(table: xr.Dataset, corrupts: bool) -> dict[str, tuple[Sequence[str], str]]:
+    passes = {"": ["trial", "layer", "position", "strength"], "null_": ["trial", "position"], "clean_": ["trial"]}
+    read: dict[str, tuple[list[str], str]] = {"top_token": ([], "int32")}
+    read |= {"logits": (["choice"], "float32"), "choice_prob": ([], "float32")} if "choice" in table.dims else {}
+    read |= {"generated": (["step"], "int32")} if "step" in table.dims else {}
+    return {
+        prefix + name: ([dim for dim in dims if dim in table.dims] + last, dtype)
+        for prefix, dims in (passes | ({"corrupt_": ["trial"]} if corrupts else {})).items()
+        for name, (last, dtype) in read.items()
+    }
+
+
+def _costs(planned: Planned, lengths: np.ndarray, variants: int, depth: int, steps: int) -> np.ndarray:
+    """(trial, position): the work of the cells and the null edit, in tokens through the whole model."""
+    shares = [(depth - min(group) - (planned.positions is not None)) / depth for group in planned.layers.groups]
+    runs = len(shares) * variants + 1
+    reached = (lengths[:, None] - planned.first) * (sum(shares) * variants + max(shares))
+    return planned.present * (reached + runs * (0.25 + max(steps - 1, 0)))
+
+
+def _block(costs: np.ndarray, lengths: np.ndarray, per_trial: int, split_positions: bool) -> dict[str, int]:
+    """Blocks of trials that give many jobs of a useful size. A trial's positions are split only if it alone is too much."""
+    count, positions = costs.shape
+    per_job = float(np.clip((costs.sum() + lengths.sum()) / 32, *JOB_TOKENS))
+    trial_cost = (costs.sum() + lengths.sum()) / count
+    trials = int(np.clip(min(per_job / trial_cost, JOB_VALUES / per_trial), 1, count))
+    block = {"trial": -(-count // -(-count // trials))}
+    if split_positions:  # each part repeats the clean pass, so parts stay large beside it
+        parts = max(1, int(trial_cost / max(per_job, 30 * lengths.mean())), per_trial // JOB_VALUES)
+        block["position"] = -(-positions // parts)
+    return block
+
+
+def _read_generated(result: xr.Dataset, completions: Completions) -> dict[str, Any]:
+    """Each generated text, and the number that it starts with; NaN if it starts with none."""
+    found = {}
+    for name in [str(name) for name in result.data_vars if str(name).endswith("generated")]:
+        tokens = result[name].values
+        distinct, which = np.unique(tokens.reshape(-1, tokens.shape[-1]), axis=0, return_inverse=True)
+        texts = [completions.read(row)[0] for row in distinct]
+        numbers = [float(match[1]) if (match := _NUMBER.match(text)) else np.nan for text in texts]
+        for label, values in (("completion", np.array(texts, object)), ("number", np.array(numbers))):
+            found[name.replace("generated", label)] = result[name].dims[:-1], values[which.reshape(tokens.shape[:-1])]
+    return found
