@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,10 +65,7 @@ class Problem:
     strata: np.ndarray
     penalties: np.ndarray
     seed: int
-
-    @cached_property
-    def _inner(self) -> dict[int, np.ndarray]:
-        return {}
+    _inner: dict[int, np.ndarray] = field(default_factory=dict)
 
     def _inner_folds(self, fold: int) -> np.ndarray:
         if fold not in self._inner:

@@ -6,7 +6,7 @@ penalties, partitions and shuffles share a design, and so its Gram matrix.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,8 @@ def make_design(raw: Matrix, train: np.ndarray, penalty: float, device: Device, 
 
 
 class Design:
+    _basis: Basis | None = None
+
     def __init__(self, raw: Matrix, train: np.ndarray, dtype: np.dtype, device: Device) -> None:
         self.raw, self.dtype, self.device, self.trials = raw, dtype, device, len(train)
         blocks = list(raw.take(train)) if len(raw.blocks) == 1 else None
@@ -98,6 +100,11 @@ class Design:
 
     @property
     def basis(self) -> Basis:
+        # Not functools.cached_property: before Python 3.12 its lock lets only one thread work at a time.
+        self._basis = self._basis or self._find_basis()
+        return self._basis
+
+    def _find_basis(self) -> Basis:
         raise NotImplementedError
 
     def smoothers(self, values: np.ndarray, penalties: np.ndarray) -> Iterator[Smoother]:
@@ -120,8 +127,7 @@ class Primal(Design):
     def pair(self, theta: np.ndarray, forward: np.ndarray) -> np.ndarray:
         return theta
 
-    @cached_property
-    def basis(self) -> Basis:  # type: ignore[override]
+    def _find_basis(self) -> Basis:
         gram = np.zeros((self.z.width,) * 2)
         for _, block in self.z:
             gram += self.device.get(block.T @ block)
@@ -132,31 +138,25 @@ class Primal(Design):
     def can_leave_out(self, largest_group: int) -> bool:
         return len(self.z.blocks) == 1 and largest_group <= 256
 
-    @cached_property
-    def _rotated(self) -> Any:
-        return self.z.blocks[0][1] @ self.basis.write
-
     def smoothers(self, values: np.ndarray, penalties: np.ndarray) -> Iterator[Smoother]:
         coordinates = self.times(self.basis.read.T, self.pull(values))
+        rotated = cache(lambda: self.z.blocks[0][1] @ self.basis.write)
         for penalty in penalties:
             shrink = 1 / (self.basis.values + penalty)
 
             def blocks(rows: np.ndarray, shrink: np.ndarray = shrink) -> np.ndarray:
-                return np.eye(rows.shape[1]) - _gram_blocks(self, self._rotated, rows, shrink)
+                return np.eye(rows.shape[1]) - _gram_blocks(self, rotated(), rows, shrink)
 
             theta = self.times(self.basis.write, coordinates * shrink[:, None])
             yield Smoother(theta, values - self.forward(theta), blocks)
 
 
 class Dual(Design):
-    @cached_property
-    def kernel(self) -> Any:
-        z = (
-            self.device.xp.concatenate([block for _, block in self.z])
-            if len(self.z.blocks) > 1
-            else self.z.blocks[0][1]
-        )
-        return z @ z.T
+    def __init__(self, raw: Matrix, train: np.ndarray, dtype: np.dtype, device: Device) -> None:
+        super().__init__(raw, train, dtype, device)
+        blocks = [block for _, block in self.z]
+        z = device.xp.concatenate(blocks) if len(blocks) > 1 else blocks[0]
+        self.kernel = z @ z.T
 
     def weights(self, theta: np.ndarray) -> np.ndarray:
         return self._transposed_times(theta)
@@ -170,14 +170,13 @@ class Dual(Design):
     def pair(self, theta: np.ndarray, forward: np.ndarray) -> np.ndarray:
         return forward
 
-    @cached_property
-    def basis(self) -> Basis:  # type: ignore[override]
+    def _find_basis(self) -> Basis:
         """From one step of subspace iteration on some of the kernel's columns: it only has to precondition."""
         columns = np.random.default_rng(0).permutation(self.trials)[:192]
         span = self.device.get(self.kernel[columns]).T
         for step in range(2):
             sizes, turn = np.linalg.eigh((wide := span.astype(np.float64)).T @ wide)
-            kept = sizes > 1e-10 * sizes[-1]
+            kept = sizes > 1e-10 * sizes.max(initial=0)
             span = (wide @ (turn[:, kept] / np.sqrt(sizes[kept]))).astype(self.dtype)
             image = self.forward(span)
             span = span if step else image

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..errors import StreambankError, listing
+from ..errors import StreambankError, UnfitTargetError, listing
 from .cells import INNER_FOLDS, CellJob, Problem, Site
 from .folds import assign_folds, codes, link, shuffles
 from .sites import complete_trials, load, model_id, same_in_every_trial
@@ -100,7 +100,7 @@ class ProbeGrid:
             return np.zeros(len(groups), np.int64)
         if not isinstance(folds, str):
             if not isinstance(folds, int | np.integer) or not 2 <= folds <= groups.max() + 1:
-                raise StreambankError(
+                raise UnfitTargetError(
                     f"Can't make {folds!r} folds from {groups.max() + 1} distinct prompts or groups. "
                     "Give a number from 2 up to that, or the name of a column of fold ids."
                 )
@@ -126,18 +126,18 @@ class ProbeGrid:
             present = np.unique(values[folds == fold])
             if target.classes and len(present) < len(target.classes):
                 lost = next(i for i in range(len(target.classes)) if i not in present)
-                raise StreambankError(
+                raise UnfitTargetError(
                     f"The class {target.classes[lost]!r} of {target.name!r} is too rare for {self.fold_count} folds: it has "
                     f"{len(np.unique(groups[values == lost]))} distinct trials or groups, and fold {fold} has none. "
                     "Use fewer folds, or merge or drop the class; if the column should be numbers, fix its text."
                 )
             if len(present) < 2:
-                raise StreambankError(
+                raise UnfitTargetError(
                     f"The target {target.name!r} is constant in fold {fold}, where R² is undefined. Use fewer folds or more trials."
                 )
         for fold in range(self.fold_count or 1) if len(self.penalties) > 1 else ():
             if len(np.unique(groups[folds != fold] if self.fold_count else groups)) < INNER_FOLDS:
-                raise StreambankError(
+                raise UnfitTargetError(
                     "There are too few distinct trials or groups to choose a penalty. Fix one with penalties=."
                 )
         return replace(target, values=np.column_stack([values, shuffles(values, groups, folds, count, seed)]))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..errors import StreambankError, listing
+from ..errors import StreambankError, UnfitTargetError, listing
 
 KINDS = ("continuous", "classes")
 _MISSING = ["", "na", "n/a", "nan", "null"]
@@ -60,7 +60,7 @@ def read_target(data: xr.Dataset, name: str, kind: str | None, usable: np.ndarra
     numeric, distinct = pd.api.types.is_numeric_dtype(series), series.nunique()
     if distinct < 2:
         state = "is constant" if distinct else "is missing"
-        raise StreambankError(
+        raise UnfitTargetError(
             f"The target {name!r} {state} in these trials, so there is nothing to predict. Check the column."
         )
     if kind == "continuous" and not numeric:

@@ -36,9 +36,9 @@ class LocalFiles:
         except FileNotFoundError:
             return b""
 
-    def write(self, key: str, parts: Sequence[bytes], *, replace: bool = False) -> bool:
+    def write(self, key: str, parts: Sequence[bytes], *, replace: bool = False, scratch: str = SCRATCH) -> bool:
         """Make a whole, synced file appear at once. False if it exists and `replace` is off."""
-        target, draft = self.root / key, self.root / SCRATCH / uuid.uuid4().hex
+        target, draft = self.root / key, self.root / scratch / f".{uuid.uuid4().hex}"
         self._make_folder(draft.parent)
         self._make_folder(target.parent)
         try:
@@ -52,7 +52,9 @@ class LocalFiles:
         except FileNotFoundError:
             if not draft.parent.is_dir() or not target.parent.is_dir():
                 raise
-            return self.write(key, parts, replace=replace)  # another driver finished, and swept the draft away
+            return self.write(
+                key, parts, replace=replace, scratch=scratch
+            )  # another driver finished, and swept the draft away
         finally:
             draft.unlink(missing_ok=True)
         _sync_folder(target.parent)
@@ -129,7 +131,7 @@ class RemoteFiles:
                 raise part
         return [b"" if isinstance(part, Exception) else part for part in found]
 
-    def write(self, key: str, parts: Sequence[bytes], *, replace: bool = False) -> bool:
+    def write(self, key: str, parts: Sequence[bytes], *, replace: bool = False, scratch: str = SCRATCH) -> bool:
         try:
             self.fs.pipe_file(f"{self.root}/{key}", b"".join(parts), mode="overwrite" if replace else "create")
         except OSError:

@@ -6,9 +6,9 @@ import reference as ref
 import tiny
 import torch
 from conftest import REAL
+from streambank.workers.spec import resolve
 
 import streambank as sb
-from streambank.workers.spec import resolve
 
 
 @pytest.fixture(scope="module", params=[*tiny.CONFIGS, *REAL])

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..errors import StreambankError
 from .runs import Run, common_prefix
 
-FOLD_QUERIES = 64
+FOLD_QUERIES = 256
+KEY_STEP = 16  # attention kernels are up to half as fast on other numbers of keys
 
 
 @dataclass(eq=False)
@@ -50,17 +51,18 @@ class _Call(NamedTuple):
     keys: Tensor
     targets: Tensor
     mask: Tensor | None
+    folded: bool
 
 
-def _pad(rows: Sequence[np.ndarray], fill: int) -> np.ndarray:
-    out = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+def _pad(rows: Sequence[np.ndarray], fill: int, step: int = 1) -> np.ndarray:
+    out = np.full((len(rows), -(-max(map(len, rows)) // step) * step), fill, np.int64)
     for target, row in zip(out, rows):
         target[: len(row)] = row
     return out
 
 
-def _extent(live: np.ndarray) -> int:
-    return int(np.flatnonzero(live)[-1]) + 1
+def _extent(live: np.ndarray, step: int = 1) -> int:
+    return (int(np.flatnonzero(live)[-1]) // step + 1) * step
 
 
 class AttentionPlan:
@@ -136,19 +138,33 @@ class AttentionPlan:
             if eager:
                 attention = sys.modules[type(module).__module__].eager_attention_forward
                 found = attention(module, query.transpose(1, 2), key, value, call.mask, **options)[0]
-            elif call.mask is not None and query.shape[1] <= FOLD_QUERIES:
-                found = _folded(query, key, value, call.mask, options.get("scaling"))
             else:
-                found = sdpa_attention_forward(module, query.transpose(1, 2), key, value, call.mask, **options)[0]
+                found = (_folded if call.folded else _fused)(query, key, value, call.mask, options.get("scaling"))
             out.index_copy_(0, call.targets, found.flatten(0, 1))
         return out[:-1]
 
 
-def _folded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    if mask is not None and query.device.type != "cpu":  # the GPU kernels that take a mask can't share keys among heads
+        key, value = (each.repeat_interleave(query.shape[2] // key.shape[1], 1) for each in (key, value))
+    options: dict[str, Any] = {"is_causal": mask is None, "scale": scale, "enable_gqa": query.shape[2] > key.shape[1]}
+    return scaled_dot_product_attention(query.transpose(1, 2), key, value, mask, **options).transpose(1, 2)
+
+
+def _by_products(query: Tensor, keys: int) -> bool:
+    """Whether two matrix products beat the fused kernel, which on a CPU has no fast bfloat16 path."""
+    return query.device.type == "cpu" and keys <= (1024 if query.dtype == torch.bfloat16 else 48)
+
+
+def _folded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """Attend with the heads that share keys laid along the query axis, so that each key is read once."""
     length = query.shape[1]
     query = query.unflatten(2, (key.shape[1], -1)).transpose(1, 2).flatten(2, 3)
-    out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    if mask is not None and _by_products(query, key.shape[2]):
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        out = torch.add(mask, query @ key.transpose(2, 3), alpha=scale).softmax(-1) @ value
+    else:
+        out = scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return out.unflatten(2, (length, -1)).transpose(1, 2).flatten(2, 3)
 
 
@@ -158,9 +174,9 @@ class _Group:
     def __init__(self, plan: AttentionPlan, bundles: Sequence[_Bundle]) -> None:
         self.square = bundles[0].square
         self.tokens = _pad([bundle.queries for bundle in bundles], -1)
-        self.slots = _pad([bundle.slots for bundle in bundles], -1)
-        self.key_position = _pad([bundle.positions for bundle in bundles], 0)
-        self.owner = _pad([bundle.owners for bundle in bundles], -1)
+        self.slots = _pad([bundle.slots for bundle in bundles], -1, KEY_STEP)
+        self.key_position = _pad([bundle.positions for bundle in bundles], 0, KEY_STEP)
+        self.owner = _pad([bundle.owners for bundle in bundles], -1, KEY_STEP)
         real = self.tokens >= 0
         self.run = np.where(real, plan.run_of[self.tokens], self.owner[:, :1])
         self.position = np.where(real, plan.position[self.tokens], 0)
@@ -177,9 +193,12 @@ class _Group:
             return None
         slots = self.slots[rows]
         present = (slots >= 0) & (slots < self.first_slot + active)
-        n_queries, n_keys = _extent(live[rows].any(0)), _extent(present.any(0))
+        n_queries, n_keys = _extent(live[rows].any(0)), _extent(present.any(0), KEY_STEP)
         live, row = live[rows, :n_queries], self.row[rows, :n_queries]
-        mask = self._mask(rule, q.device, eager=not fold)
+        mask = self._mask(
+            rule, q.device, not fold or (self.tokens.shape[1] <= FOLD_QUERIES and _by_products(q, self.slots.shape[1]))
+        )
+        folded = mask is not None and bool(fold) and n_queries <= FOLD_QUERIES
         if mask is not None:
             mask = mask[rows, :n_queries, :n_keys]
             if cutting:
@@ -188,22 +207,21 @@ class _Group:
                 if not mask.any(-1).cpu().numpy()[live].all():
                     raise StreambankError("This knockout leaves a token with nothing to attend to. Narrow `key`.")
             mask = torch.where(mask, q.new_zeros(()), q.new_full((), torch.finfo(q.dtype).min))[:, None]
-            if fold and n_queries <= FOLD_QUERIES:
-                mask = mask.repeat_interleave(fold, 2)
+            mask = mask.repeat_interleave(fold, 2) if folded else mask
         indices = np.where(live, row, 0), np.where(present, slots, 0)[:, :n_keys], np.where(live, row, len(q)).ravel()
         queries, keys, targets = (torch.as_tensor(each, device=q.device) for each in indices)
-        return _Call(queries, keys, targets, mask)
+        return _Call(queries, keys, targets, mask, folded)
 
-    def _mask(self, rule: Rule, device: torch.device, eager: bool) -> Tensor | None:
-        if (rule, device, eager) not in self._allowed:
+    def _mask(self, rule: Rule, device: torch.device, needed: bool) -> Tensor | None:
+        if (rule, device, needed) not in self._allowed:
             mask = None
-            if eager or not self.square or not rule.is_causal(self.slots.shape[1], device):
+            if needed or not self.square or not rule.is_causal(self.tokens.shape[1], device):
                 own = self.owner[:, None] == self.run[..., None]
                 visible = own | (np.arange(self.slots.shape[1]) < self.shared[..., None])
                 allowed = rule.allows(self.position[..., None], self.key_position[:, None], device)
                 mask = allowed & torch.as_tensor(visible, device=device)
-            self._allowed[rule, device, eager] = mask
-        return self._allowed[rule, device, eager]
+            self._allowed[rule, device, needed] = mask
+        return self._allowed[rule, device, needed]
 
     def _cut(self) -> np.ndarray:
         if self._blocked is None:

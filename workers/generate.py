@@ -41,17 +41,18 @@ class Decoding:
 @dataclass(frozen=True)
 class GenerateJob:
     prompts: list[np.ndarray]
+    choices: np.ndarray
     decoding: Decoding
 
     def __call__(self, runner: "Runner") -> dict[str, np.ndarray]:
         steps, shared = self.decoding.max_new_tokens, common_prefix(self.prompts)
         sizes = [len(prompt) - shared + steps for prompt in self.prompts]
 
-        def work(part: slice) -> tuple[np.ndarray, np.ndarray]:
+        def work(part: slice) -> tuple[np.ndarray, ...]:
             prompts = self.prompts[part]
             engine = runner.engine(max(map(len, prompts)) + steps, sum(sizes[part]) + shared)
-            runs, first = runner.prefill(engine, prompts, np.empty((len(prompts), 0), np.int64))
-            return self.decoding(runner, engine, runs, first, [()] * len(runs))
+            runs, first = runner.prefill(engine, prompts, self.choices[part])
+            return *self.decoding(runner, engine, runs, first, [()] * len(runs)), first.logits, first.choice_prob
 
-        tokens, logprobs = zip(*runner.batches(sizes, runner.bank_tokens, work))
-        return {"generated": np.concatenate(tokens), "token_logprob": np.concatenate(logprobs)}
+        found = map(np.concatenate, zip(*runner.batches(sizes, runner.bank_tokens, work)))
+        return dict(zip(["generated", "token_logprob", "logits", "choice_prob"], found))

@@ -29,7 +29,12 @@ def _tensor_hash(tensor: Any) -> str:
 
     if tensor.is_meta:  # offloaded to disk
         return "meta"
-    return xxhash.xxh3_64_hexdigest(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+    whole = len(data) // 8192 * 8192
+    # Row and column sums of the bits are made where the tensor lies, and change with any real edit.
+    words = (data if data.storage_offset() % 8 == 0 else data.clone())[:whole].view(torch.int64).view(-1, 1024)
+    parts = words.sum(0), words.sum(1), data[whole:]
+    return xxhash.xxh3_64_hexdigest(b"".join(part.cpu().numpy().tobytes() for part in parts))
 
 
 def loaded_revision(model: Any, name: str) -> str:

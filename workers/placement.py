@@ -73,7 +73,7 @@ class Placement:
             ray_executors.require_shared(stores)
             if model:
                 return ray_executors.RayModel(
-                    model, self.workers, self.gpus_per_worker or (gpus if found else None), stores
+                    model, len(jobs), self.workers, self.gpus_per_worker or (gpus if found else None), stores
                 )
             return ray_executors.RayTasks(jobs, self.workers, self.gpu_tasks)
         return LocalModel(model, gpus) if model else LocalTasks(jobs, 1 if self.gpu_tasks else None)

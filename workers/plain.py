@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import StreambankError
+from ..errors import UnsupportedModelError
 from .network import Scores, Stop, apply_writes, float32_head, hidden_of, with_hidden
 from .runs import EMBED, TOKEN_EMBEDDING, Run, Write
 
@@ -50,7 +50,7 @@ class PlainEngine:
 
         def leave(layer: int, hidden: Tensor) -> Tensor:
             if hidden.shape[:-1] != (1, len(run.tokens)):
-                raise StreambankError(f"{type(self.model).__name__} has no single residual stream per token.")
+                raise UnsupportedModelError(f"{type(self.model).__name__} has no single residual stream per token.")
             hidden = hidden.clone()
             apply_writes(hidden[0], [(0, write) for write in writes if write.layer == layer])
             if layer in layers:
@@ -80,7 +80,7 @@ def _all_writes(run: Run | None) -> list[Write]:
     writes: list[Write] = []
     while run is not None:
         if run.cut is not None:
-            raise StreambankError(
+            raise UnsupportedModelError(
                 "Knockout needs a model whose attention goes through transformers' attention interface, and that "
                 "passes the fast path's check. This one does not; the other edits work with it."
             )

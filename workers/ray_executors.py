@@ -150,8 +150,10 @@ pool = _Pool()
 class RayModel(Executor):
     """One actor per `gpus` GPUs, or per node if the cluster has no GPUs. Actors pull jobs as they fall free."""
 
-    def __init__(self, spec: ModelSpec, workers: int | None, gpus: int | None, stores: Sequence[ShardWriter]) -> None:
-        self.spec, self.workers, self.stores = spec, workers, stores
+    def __init__(
+        self, spec: ModelSpec, jobs: int, workers: int | None, gpus: int | None, stores: Sequence[ShardWriter]
+    ) -> None:
+        self.spec, self.jobs, self.workers, self.stores = spec, jobs, workers, stores
         self.gpus = gpus or int(any(node.get("GPU") for node, _ in _kinds()))
         request = {"GPU": float(self.gpus)} if self.gpus else {"CPU": 1.0}
         self.watch = _Watch(request, "Lower gpus_per_worker, or add a larger node.")
@@ -190,7 +192,7 @@ class RayModel(Executor):
         if self.gpus:
             shares = [found.get("CPU", 1) * self.gpus / found["GPU"] for found in self.nodes.values()]
         else:
-            sharing = sum(other.node == actor.node for other in team)
+            sharing = min(self.jobs, sum(other.node == actor.node for other in team))
             shares = [self.nodes.get(actor.node or "", {}).get("CPU", 1) / sharing]
         return max(1, int(min(shares, default=1)))
 

@@ -13,11 +13,12 @@ import psutil
 import torch
 
 from ..errors import StreambankError, listing
+from .check import check_fast_path
 from .identity import folder_revision
-from .network import Scores, find_blocks, with_hidden
-from .packed import PackedEngine, PackedModel
+from .network import Scores, find_blocks
+from .packed import PackedEngine
 from .plain import PlainEngine
-from .runs import Run, Write, common_prefix, take_within, within
+from .runs import Run, common_prefix, take_within, within
 from .spec import ModelSpec
 
 T = TypeVar("T")
@@ -85,10 +86,8 @@ class Runner:
         self.blocks = find_blocks(self.model)
         self.device = self.model.get_input_embeddings().weight.device
         self.budget = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS  # tokens per pass
-        self.packed: PackedModel | None = None
-        self.key_bytes = 0  # of kept keys and values, per token
         with self.evaluating():
-            self._check_fast_path()
+            self.packed, self.key_bytes = check_fast_path(self.model, self.blocks, spec.name)
         free = (
             torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else psutil.virtual_memory().available
         )
@@ -170,42 +169,6 @@ class Runner:
             engine.scores([prefix], choices[:1], True, resid)
         runs = [Run(prompt, prefix, shared, family=i) for i, prompt in enumerate(prompts)]
         return runs, self.scores(engine, runs, choices, True, resid)
-
-    def _check_fast_path(self) -> None:
-        """Use the fast engine only if it matches the plain one to within this model's own batch noise."""
-        random = np.random.default_rng(0)
-        vocab, layer = self.spec.vocab, (len(self.blocks) - 1) // 2
-        a, b = (random.integers(vocab // 8, vocab // 4, size) for size in (9, 6))
-        choices = np.tile(random.permutation(vocab)[:256], (4, 1))
-
-        def attempt(engine: Engine) -> np.ndarray:
-            runs = [Run(a), Run(b, family=1)]
-            first = engine.scores(runs, choices[:2], True, [layer])
-            swap = Write(layer, np.array([4]), engine.resid(runs[1], layer, np.array([3])), add=False)
-            second = engine.scores([runs[0].edited([swap]), runs[1].continued(int(a[0]))], choices[2:], False)
-            return np.concatenate([first.logits, second.logits])
-
-        forms: list[Any] = []
-        with self.blocks[0].register_forward_hook(lambda _, __, out: forms.append(with_hidden(out, torch.empty(0)))):
-            expected = attempt(PlainEngine(self.model, self.blocks))
-        ids = torch.as_tensor(np.stack([a, np.resize(b, len(a))]), device=self.device)
-        batched = self.model(input_ids=ids, use_cache=False).logits[[0, 1], [len(a) - 1, len(b) - 1]]
-        noise = np.std(batched.float().cpu().numpy()[:, choices[0]] - expected[:2])
-        rounding = max(1e-4, 4 * torch.finfo(self.model.dtype).eps) * expected.std(1).mean()
-        engine = PackedEngine(PackedModel(self.model, self.blocks, forms[0]))
-        try:
-            if any(isinstance(module, torch.nn.Conv1d) for module in self.blocks.modules()):
-                raise NotImplementedError("its blocks mix tokens outside attention")
-            gap = np.sqrt(np.mean((attempt(engine) - expected) ** 2, axis=1)).max()
-            if gap > max(4 * noise, rounding):
-                raise NotImplementedError(f"its logits differ by {gap:.2g}")
-        except Exception as error:
-            log.warning(
-                "%s gets plain full passes, which are slower: the fast path failed (%s).", self.spec.name, error
-            )
-            return
-        self.packed = engine.model
-        self.key_bytes = sum(held[0].nbytes for (kind, _), held in engine.bank.items() if kind != "resid")
 
 
 def release_memory() -> None:
