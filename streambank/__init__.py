@@ -25,18 +25,18 @@ if TYPE_CHECKING:
     from .confidence.study import confidence_study
     from .donors import match_donors
     from .edits import Knockout, Replace, Restore, Steer
-    from .errors import DamagedStoreError, StreambankError
+    from .errors import DamagedStoreError, StreambankError, UnfitTargetError, UnsupportedModelError
     from .extraction import extract
     from .generation import generate
     from .labels import add_labels
-    from .rows import read_rows
     from .live_steering import steering
-    from .vector_files import load_vectors, save_vectors
+    from .rows import read_rows
     from .store.datasets import open_store as open
     from .store.padded import tokens
     from .sweeps import sweep
     from .torch_data import TokenDataset
     from .trials import tokenize
+    from .vector_files import load_vectors, save_vectors
     from .verification import verify
 
 _HOMES = {
@@ -50,7 +50,7 @@ _HOMES = {
     "confidence.study": "confidence_study",
     "donors": "match_donors",
     "edits": "Knockout Replace Restore Steer",
-    "errors": "DamagedStoreError StreambankError",
+    "errors": "DamagedStoreError StreambankError UnfitTargetError UnsupportedModelError",
     "extraction": "extract",
     "generation": "generate",
     "labels": "add_labels",

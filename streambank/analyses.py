@@ -163,7 +163,7 @@ def probe(
     table = table.isel(target=0) if isinstance(target, str) else table
     cell = ("layer", "position") if isinstance(target, str) else ("layer", "position", "target")
     by_fold = ["penalty", "fold_score", *(["fold_baseline_score", "fold_joint_score"] if grid.partition else [])]
-    variables = {name: ((*cell, "fold"), "float64") for name in by_fold}
+    variables = dict.fromkeys(by_fold, ((*cell, "fold"), "float64"))
     variables |= {"converged": (cell, "bool"), "prediction": ((*cell, "trial"), "float64")}
     variables |= {"null_score": ((*cell, "shuffle"), "float64")} if shuffles else {}
     settings = (

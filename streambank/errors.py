@@ -12,6 +12,14 @@ class DamagedStoreError(StreambankError):
     """Stored bytes are missing, or differ from those that were committed."""
 
 
+class UnfitTargetError(StreambankError):
+    """A probe's target is constant, or too rare for the folds."""
+
+
+class UnsupportedModelError(StreambankError):
+    """The model can't take this edit."""
+
+
 def listing(items: Iterable[object], limit: int = 20) -> str:
     """Items for a message, cut short after `limit`."""
     shown = [str(item) for item in islice(items, limit + 1)]

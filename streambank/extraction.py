@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from .describe import size_text
 from .errors import StreambankError
 from .labels import join_labels, trial_labels
 from .models import layer_labels, model_attrs
@@ -31,11 +32,6 @@ from .workers.spec import ModelSpec, resolve
 
 log = logging.getLogger("streambank")
 BYTES_PER_VALUE = {"bfloat16": 1.75, "float16": 2.1, "float32": 3.7}
-
-
-def size_text(count: float) -> str:
-    power = min(int(np.log10(max(count, 1))) // 3, 5)
-    return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
 
 
 def extract(
@@ -102,7 +98,11 @@ def extract(
         lengths, planned = prompts.lengths, request.plan(store)
     estimate = _announce(lengths, shape, spec, out)
     if dry_run:
-        return prompts.table(spec, named).assign_attrs(attrs | estimate)
+        return (
+            prompts.table(spec, named)
+            .assign_coords(layer=layer_labels(numbers))
+            .assign_attrs(attrs | estimate, weight_bytes=spec.weight_bytes())
+        )
     if store and planned:
         store.revise(*planned)
     elif planned:

@@ -11,6 +11,7 @@ import xarray as xr
 from .errors import StreambankError
 from .fingerprints import fingerprint
 from .prompts import token_rows
+from .readout import ReadoutLike, read_choices
 from .rows import read_rows
 from .store.files import Location
 from .templates import TemplateLike
@@ -68,6 +69,7 @@ def generate(
     template: TemplateLike = "{text}",
     max_new_tokens: int = 32,
     stop: str | Sequence[str] | None = None,
+    readout: ReadoutLike = None,
     out: Location | None = None,
     dtype: Any = None,
     bos: bool | None = None,
@@ -81,7 +83,8 @@ def generate(
     """Continue each prompt greedily, until the model ends, a `stop` text appears, or `max_new_tokens`.
 
     Gives `completion`, its `n_generated` tokens, their mean `logprob`, and whether it `stopped` before the limit;
-    `generated` and `token_logprob` have every step, the stopping one too.
+    `generated` and `token_logprob` have every step, the stopping one too. `readout` adds the first step's `logits`
+    and `choice_prob`, as in `sb.sweep`.
     """
     placement, rows = Placement(workers, address, gpus_per_worker), read_rows(rows)
     spec = resolve(model, dtype, revision, trust_remote_code)
@@ -89,21 +92,40 @@ def generate(
     completions = Completions(spec, words, max_new_tokens, stop)
     trials = trials_of(rows, template, None, spec, words, bos, room=max_new_tokens)
     prompts = token_rows(trials)
-    taken = ["completion", "n_generated", "logprob", "stopped", "generated", "token_logprob"]
-    table = xr.Dataset(coords=carried(trials, taken) | {"step": np.arange(max_new_tokens)}, attrs=trials.attrs)
+    taken = [
+        "completion",
+        "n_generated",
+        "logprob",
+        "stopped",
+        "generated",
+        "token_logprob",
+        "logits",
+        "value",
+        "choice_.*",
+    ]
+    choices, coords = read_choices(readout, None, trials, words)
+    table = xr.Dataset(coords=carried(trials, taken) | coords | {"step": np.arange(max_new_tokens)}, attrs=trials.attrs)
     settings = {
         "revision": spec.revision,
         "dtype": spec.dtype,
         "rows": fingerprint([v.values for v in table.coords.values()]),
     }
-    variables = {"generated": (("trial", "step"), "int32"), "token_logprob": (("trial", "step"), "float32")}
-    jobs = -(-len(prompts) // int(np.clip(len(prompts) // 8, 128, 512)))
+    variables: dict[str, tuple[Sequence[str], str]] = {
+        "generated": (("trial", "step"), "int32"),
+        "token_logprob": (("trial", "step"), "float32"),
+    }
+    variables |= {"logits": (("trial", "choice"), "float32"), "choice_prob": (("trial",), "float32")} if readout else {}
+    # Decoding reads all the weights at each step, so it wants large batches.
+    jobs = -(-len(prompts) // int(np.clip(len(prompts) // 8, min(128, 16 * max_new_tokens), 512)))
     results = Results(
         "generate", settings | completions.settings, table, variables, {"trial": -(-len(prompts) // jobs)}
     )
 
     def job(region: dict[str, slice]) -> Job:
-        return Job(GenerateJob(prompts[region["trial"]], completions.decoding), cost=len(prompts[region["trial"]]))
+        return Job(
+            GenerateJob(prompts[region["trial"]], choices[region["trial"]], completions.decoding),
+            cost=len(prompts[region["trial"]]),
+        )
 
     def summary(result: xr.Dataset) -> xr.Dataset:
         texts, counts, stopped = zip(*map(completions.read, result.generated.values))

@@ -11,7 +11,13 @@ from .workers.spec import ModelSpec, resolve
 
 
 def model_attrs(spec: ModelSpec) -> dict[str, Any]:
-    return {"model": spec.name, "revision": spec.revision, "dtype": spec.dtype, "n_layers": spec.n_layers}
+    return {
+        "model": spec.name,
+        "revision": spec.revision,
+        "dtype": spec.dtype,
+        "n_layers": spec.n_layers,
+        "hidden": spec.hidden,
+    }
 
 
 def layer_labels(layers: Iterable[int]) -> np.ndarray:

@@ -35,20 +35,25 @@ class Layout:
         spans = {name: (starts[name], stops[name]) for name in starts}
         return cls(dataset.n_tokens.values.astype(np.int64), spans, by_name("token_index", "position"))
 
-    def locate(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each trial's (start, stop) of an expression; (0, 0) where it is lacking. An error if all trials lack it."""
+    def ranges(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each trial's (start, stop) of an expression; (0, 0) where it is lacking."""
         if not isinstance(expression, str):
             raise StreambankError(
                 f"The position {expression!r} is not text. For a token's number, write 'tokens[{expression}]'."
             )
         start, stop = self._range(expression.strip())
         present = (start >= 0) & (start < stop) & (stop <= self.lengths)
-        if not present.any():
+        return np.where(present, start, 0), np.where(present, stop, 0)
+
+    def locate(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
+        """`ranges`, or an error if every trial lacks the position."""
+        start, stop = self.ranges(expression)
+        if not stop.any():
             raise StreambankError(
                 f"No trial has the position {expression!r}: it is empty, outside the prompt, or on a token that two "
                 "spans share. `streambank tokens` shows how a prompt is split."
             )
-        return np.where(present, start, 0), np.where(present, stop, 0)
+        return start, stop
 
     def _range(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
         names = [*self.stored, *self.spans, "tokens"]

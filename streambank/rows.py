@@ -128,6 +128,8 @@ def _plain(value: Any) -> Any:
 def _read_named(name: str, columns: Sequence[str] | None, encoding: str) -> Iterable[Any]:
     path = Path(name).expanduser()
     suffix = path.suffix.lower()
+    if not path.exists() and name.lower() in ("triviaqa", "trivia_qa", "mandarjoshi/trivia_qa"):
+        return _read_hub("mandarjoshi/trivia_qa", "rc.nocontext", "validation")
     if not path.exists() and suffix not in _SUFFIXES and re.fullmatch(r"[\w-]+/[\w.-]+(:[\w.-]*){0,2}", name):
         return _read_hub(*name.split(":"))
     if not path.is_file():

@@ -31,7 +31,7 @@ from .workers.spec import resolve
 from .workers.sweep import SweepJob
 
 log = logging.getLogger("streambank")
-JOB_TOKENS = (8192, 400_000)  # in tokens through the whole model
+JOB_TOKENS = (4096, 400_000)  # in tokens through the whole model
 JOB_VALUES = 1 << 24
 _MEASURES = "logits|top_token|choice_prob|generated|completion|number|mean_number|logit_diff|(top_|expected_)confidence"
 _OUR_NAMES = [
