@@ -176,5 +176,5 @@ def summarise(result: xr.Dataset) -> xr.Dataset:
         found |= {name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin}
     if "null_score" in result:
         best = result.null_score.compute().max(["layer", "position"])  # the maximum corrects over the whole grid
-        found["p_value"] = (1 + (~(best < found["score"] - 1e-9)).sum("shuffle")) / (1 + result.sizes["shuffle"])
+        found["p_value"] = (1 + (~(found["score"] - 1e-9 > best)).sum("shuffle")) / (1 + result.sizes["shuffle"])
     return xr.Dataset(found)

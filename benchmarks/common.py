@@ -101,3 +101,9 @@ def require_close(ours, theirs, dtype, what):
     gap, size = np.sqrt(np.mean((ours - theirs) ** 2)), np.sqrt(np.mean(theirs**2))
     if not gap <= (1e-3 * theirs.std() if dtype == "float32" else 0.06 * size):
         raise AssertionError(f"{what}: outputs differ by {gap:.3g}, on values of size {size:.3g}")
+
+
+def tables(rows):
+    head = "| Case | Ours | Against | Result | Target | Notes |\n|---|---|---|---|---|---|\n"
+    jobs = dict.fromkeys(row.job for row in rows)
+    return "\n".join(f"### {job}\n\n{head}" + "".join(row.markdown() + "\n" for row in rows if row.job == job) for job in jobs)

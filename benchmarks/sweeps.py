@@ -13,25 +13,20 @@ import torch
 from streambank.workers.spec import resolve
 
 import streambank as sb
+from streambank.confidence.prompts import CLASSES
 from streambank.prompts import token_rows
 
 from .common import MODELS, Row, questions, require_close, timed
 
-SCALE = "".join(
-    f'"{name}" means {i / 10:.1f} to {(i + 1) / 10:.1f}\n' if i % 3 == 0 else f'"{name}"\n'
-    for i, name in enumerate(
-        ["No chance", "Really unlikely", "Chances are slight", "Unlikely", "Less than even", "Better than even", "Likely", "Very good chance", "Highly likely", "Almost certain"]
-    )
-)
 RULES = (
-    "Rate how likely it is that the answer is right, using just one of these classes:\n"
-    + SCALE
-    + "Give no reasons. Use this format:\n"
+    "Rate the chance that the answer is correct, using one of these classes:\n"
+    + "".join(f"- {name}" + f" ({i / 10:.1f}-{(i + 1) / 10:.1f})" * (i not in (3, 6)) + "\n" for i, name in enumerate(CLASSES))
+    + "Give no reasons at all. Use this format:\n"
 )
 TEMPLATE = (
-    "Answer this trivia question as briefly as you can.\nQuestion: {question}\n**Answer**: {answer}{PANL=\n}"
+    "Answer this trivia question as briefly as you can, and do not explain.\nQuestion: {question}\n**Answer**: {answer}{PANL=\n}"
     + RULES
-    + "**Confidence**{FCC=:} $CLASS\n**Confidence**{CC=:}"
+    + "**Confidence**{FCC=:} $CLASS\n\n\n**Confidence**{CC=:}"
 )
 FIRST = RULES + "**Answer**: $ANSWER\n**Confidence**: $CLASS\n\nQuestion: {question}\n**Answer**:"
 POSITIONS, STRENGTHS = ["PANL", "PANL+1", "FCC", "CC"], [-5, -2, 2, 5]

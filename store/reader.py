@@ -97,7 +97,7 @@ class StoredArray:
         ranges = [(path, receipt.size - self.spec.tail_bytes, receipt.size + 1) for _, path, receipt in asked]
         for (shard, path, receipt), data in zip(asked, self.files.read_ranges(ranges)):
             tail = parse_tail(self.spec, data)
-            if tail is None or tail.checksum != receipt.checksum:
+            if tail is None or (tail.checksum, tail.rows) != (receipt.checksum, receipt.rows):
                 tail = self._appended_to(path, receipt)
             found[shard] = path, tail.extents
         return found

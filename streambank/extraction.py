@@ -123,7 +123,7 @@ def _announce(lengths: np.ndarray, shape: geometry.Shape, spec: ModelSpec, out: 
     """Say what is left to do, and refuse what the disk can't hold."""
     needed, files = int(shape.values(lengths) * BYTES_PER_VALUE[spec.dtype]), files_at(out)
     log.info(
-        f"To extract: {len(lengths):,} trials, {lengths.sum():,} tokens, about {size_text(needed)}, into {files.url}"
+        f"To extract: {len(lengths):,} trials, {lengths.sum():,} tokens, about {size_text(needed)}"
     )
     if needed > files.free_bytes():
         raise StreambankError(

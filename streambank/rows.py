@@ -263,7 +263,7 @@ def _separator(text: str, usual: str) -> str:
         agree = widths.count(width)
         return agree if widths and (widths[0] == width or agree > max(1, 0.8 * (len(widths) - 3))) else 0
 
-    return max(dict.fromkeys([usual, "\t", ";", ",", "|"]), key=fit)
+    return max(dict.fromkeys(["\t", usual, ";", ",", "|"]), key=lambda each: fit(each) or (each == usual) / 2)
 
 
 def _header(path: Path, records: Iterator[tuple[int, list[str]]]) -> list[str]:

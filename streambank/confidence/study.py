@@ -8,8 +8,7 @@ import pandas as pd
 import streambank as sb
 
 from ..errors import StreambankError
-from ..outputs import Outputs
-from ..store.files import Location
+from ..outputs import Location, Outputs
 from .behaviour import answer, rate
 from .context import Context, Format
 from .experiments import MAIN, STEERED, SWAPS, THROUGHOUT, WINDOWED, run_experiments, stored_sites

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+# The tested release. For another build, such as your CUDA's, install it in .venv first or set TORCH.
+TORCH ?= torch==2.13.0
+BIN = .venv/bin
+
+.PHONY: demo test lint wheel-check faults bench bench-gpu
+
+demo: .venv/ready
+	$(BIN)/streambank demo
+
+test: .venv/dev-ready
+	$(BIN)/pytest
+
+# mypy must see store, workers and analysis inside the package, as they are installed.
+lint: .venv/dev-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -R streambank build/typed/ && cp -R store workers analysis build/typed/streambank/
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache streambank
+
+wheel-check: .venv/ready
+	bash .ci/check-wheel
+
+faults: .venv/dev-ready
+	$(BIN)/python tests/faults.py --count 108
+
+bench: .venv/ready .venv-peers/ready
+	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(if $(DATA),--data $(DATA)) $(ONLY)
+
+bench-gpu: .venv/ready
+	$(BIN)/python -m benchmarks.gpu
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install -q '$(TORCH)'
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/dev-ready: .venv/ready
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-peers/ready:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q '$(TORCH)' nnsight transformer_lens himalaya scikit-learn
+	touch $@

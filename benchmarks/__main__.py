@@ -1,0 +1,45 @@
+"""`make bench`: run the benchmarks, and write their tables into docs/performance.md."""
+
+import argparse
+import json
+import logging
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+from . import extraction, probes, scaling, storage, sweeps
+from .common import Peers, Row, tables
+
+PARTS = {
+    "extraction": extraction.run,
+    "unusual": extraction.run_unusual,
+    "sweeps": sweeps.run,
+    "probes": probes.run,
+    "storage": storage.run,
+    "scaling": scaling.run,
+}
+RESULTS, PAGE = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs" / "performance.md"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the others keep their last results")
+    parser.add_argument("--data", help="JSON Lines with `question` and `answer`; by default the demo's questions")
+    parser.add_argument("--peers", help="the Python of an environment with the peers; without it, only plain hooks")
+    arguments = parser.parse_args()
+    logging.getLogger("streambank").addFilter(lambda record: "plain full passes" in record.getMessage())
+    RESULTS.mkdir(exist_ok=True)
+    for part in arguments.parts or PARTS:
+        peers, rows = Peers(arguments.peers), []
+        for row in PARTS[part](arguments.data, peers):
+            print(row.job, row.markdown(), flush=True)
+            rows.append(asdict(row))
+        peers.close()
+        (RESULTS / f"{part}.json").write_text(json.dumps(rows))
+    if all((RESULTS / f"{part}.json").exists() for part in PARTS):
+        rows = [Row(**row) for part in PARTS for row in json.loads((RESULTS / f"{part}.json").read_text())]
+        marked = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
+        PAGE.write_text(marked.sub(lambda _: tables(rows), PAGE.read_text("utf-8")), "utf-8")
+
+
+main()

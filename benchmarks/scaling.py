@@ -1,0 +1,70 @@
+"""How well Ray workers are kept busy."""
+
+import contextlib
+import tempfile
+import time
+
+import torch
+
+import streambank as sb
+from streambank.workers.placement import Placement
+from streambank.workers.scheduler import Job
+
+from .common import MODELS, Row, questions, timed
+from .extraction import POSITIONS, TEMPLATE
+
+
+def stand_ins(workers):
+    class NoModel:  # defined here, so that it is sent to the workers whole
+        loaded = None
+
+        def runner(self, *_):
+            return self
+
+        def evaluating(self):
+            return contextlib.nullcontext()
+
+    def run(count):
+        Placement(workers).run([Job(lambda _: time.sleep(1))] * count, "stand-ins", "jobs", model=NoModel())
+
+    for _ in range(4):
+        run(4 * workers)  # until all have started
+    seconds, _ = timed(lambda: run(20 * workers))
+    yield Row("Scheduling", f"{workers} workers, {20 * workers} one-second jobs", f"{seconds:.1f} s", "20 s", 2000 / seconds, "% busy", at_least=95)
+
+
+def run(data, _):
+    rows, options = questions(data, 400), {"template": TEMPLATE, "positions": POSITIONS, "dtype": "float32"}
+
+    def extract(workers, count):
+        with tempfile.TemporaryDirectory() as out:
+            return timed(lambda: sb.extract(MODELS["SmolLM2"], rows[:count], out=out, workers=workers, **options))[0]
+
+    def sweep(workers):
+        edit = {"layers": range(0, 30, 4), "positions": ["answer"], "readout": [" yes", " no"], "model": MODELS["SmolLM2"]}
+        return timed(lambda: sb.sweep(rows, sb.Replace(0), template=TEMPLATE, dtype="float32", workers=workers, **edit))[0]
+
+    sb.release()
+    extract(2, 400)
+    two = {"extraction": min(extract(2, 400), extract(2, 400)), "a sweep": sweep(2)}
+    sb.release()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with _one_core():
+        extract(1, 4)
+        one = {"extraction": extract(1, 400), "a sweep": sweep(1)}
+    torch.set_num_threads(threads)
+    for job, seconds in two.items():
+        yield Row("Scheduling", f"{job}, two one-core Ray workers", f"{seconds:.3g} s", f"one core, in process, {one[job]:.3g} s", one[job] / seconds, at_least=1.8)
+    yield from stand_ins(32)
+    sb.release()
+
+
+@contextlib.contextmanager
+def _one_core():
+    import psutil
+
+    allowed = psutil.Process().cpu_affinity()
+    psutil.Process().cpu_affinity(allowed[:1])
+    yield
+    psutil.Process().cpu_affinity(allowed)

@@ -1,0 +1,52 @@
+"""Runs the manual's code, page after page in one folder, and the examples."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from test_cli import invoke
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def test_the_manuals_code_runs(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("study-out"))
+    monkeypatch.chdir(tmp_path)
+    names, ran = {}, 0
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        for language, code in BLOCK.findall(page.read_text()):
+            ran += 1
+            if language == "python":
+                exec(compile(code, page.name, "exec"), names)
+            for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
+                if line.startswith("streambank "):
+                    assert invoke(*shlex.split(line, comments=True)[1:]) == 0, line
+    assert ran > 15 and (tmp_path / "probe.png").exists()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_patching_map_has_the_published_values():
+    """Values from the saved output of TransformerLens's main demo (MIT), which patches each block's input."""
+    found = runpy.run_path(str(ROOT / "examples/ioi.py"))["patching_map"]()
+    assert found.values[:4, 10] == pytest.approx([1, 0.9981, 0.9981, 0.9967], abs=0.01)
+    assert abs(found.values[:, :10]).max() < 0.01 and found.values[11, 16] > 0.8
+
+
+def test_the_gpu_benchmark_works_at_a_tiny_size(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import gpu
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("logging.Logger.addFilter", lambda *_: None)
+    monkeypatch.setattr(gpu, "SHAPES", {"Gemma 3 27B": gpu.SHAPES["Gemma 3 27B"]})
+    gpu.main()
+    assert "### Knockout" in capsys.readouterr().out
