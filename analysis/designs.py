@@ -50,7 +50,7 @@ class Design:
     def __init__(self, raw: Matrix, train: np.ndarray, dtype: np.dtype, device: Device) -> None:
         self.raw, self.dtype, self.device, self.trials = raw, dtype, device, len(train)
         blocks = list(raw.take(train)) if len(raw.blocks) == 1 else None
-        self.mean = sum(block.sum(0, dtype=np.float64) for block in blocks or raw.take(train)) / len(train)
+        self.mean: Any = sum(block.sum(0, dtype=np.float64) for block in blocks or raw.take(train)) / len(train)
         self.scale = np.ones(raw.width)
         blocks = blocks and [self._centre(block) for block in blocks]
         centred = blocks or map(self._centre, raw.take(train))

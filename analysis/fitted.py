@@ -27,7 +27,9 @@ class FitJob:
         with closing(read_sites([self.cell.site], self.cell.wanted)) as raw:
             if self.method == "mean_difference":
                 rows = [np.flatnonzero(problem.targets[0].values[:, 0] == label) for label in (0, 1)]
-                low, high = (sum(b.sum(0, dtype=np.float64) for b in raw.take(each)) / len(each) for each in rows)
+                low, high = (
+                    np.sum([b.sum(0, dtype=np.float64) for b in raw.take(each)], 0) / len(each) for each in rows
+                )
                 return {"weights": (high - low)[:, None], "intercept": np.atleast_1d((low - high) @ (low + high) / 2)}
             fitted = problem.fit(raw, -1, [False], Device(self.cell.device), shuffled=False)
             design, fit = fitted.design, fitted.fits[0]

@@ -57,7 +57,7 @@ class ProbeGrid:
         usable = complete_trials(data) & ~np.isnan(known).any(1)
         self.targets = [read_target(data, n, kind.get(n) if isinstance(kind, Mapping) else kind, usable) for n in names]
         labelled = np.stack([~np.isnan(target.values) for target in self.targets])
-        self.wanted = labelled.any(0)
+        self.wanted = np.asarray(labelled.any(0))
         self.counts = labelled.sum(1)
         if self.counts.min() < len(usable):
             log.info(
@@ -70,6 +70,7 @@ class ProbeGrid:
         classes = [np.nan_to_num(t.values[self.wanted], nan=-1) for t in self.targets if t.classes]
         strata = np.unique(np.stack([np.zeros(len(linked)), *classes], 1), axis=0, return_inverse=True)[1].ravel()
         self.folds = self._folds(folds, linked, strata, seed)
+        self.fold_count = 0 if folds is None else int(self.folds.max()) + 1
         self.problems = []
         patterns = codes(np.array([each.tobytes() for each in labelled], object))
         for pattern in range(patterns.max() + 1):
@@ -104,7 +105,6 @@ class ProbeGrid:
                     f"Can't make {folds!r} folds from {groups.max() + 1} distinct prompts or groups. "
                     "Give a number from 2 up to that, or the name of a column of fold ids."
                 )
-            self.fold_count = int(folds)
             return assign_folds(groups, strata, folds, seed)
         found = pd.factorize(column(self.data, folds)[self.wanted], sort=True)[0]
         if found.min() < 0 or found.max() < 1:
@@ -114,10 +114,7 @@ class ProbeGrid:
                 f"The folds in {folds!r} part trial {self.data.trial.values[self.wanted][split][0]} from an identical "
                 "prompt or its group, which would leak. Give them one fold, or pass a number of folds."
             )
-        self.fold_count = int(found.max()) + 1
         return found
-
-    fold_count = 0
 
     def _cut(self, target: Target, rows: np.ndarray, groups: np.ndarray, count: int, seed: int) -> Target:
         """The target on its own trials, with its shuffles, after checking that each fold can be fitted and scored."""
@@ -127,13 +124,15 @@ class ProbeGrid:
             if target.classes and len(present) < len(target.classes):
                 lost = next(i for i in range(len(target.classes)) if i not in present)
                 raise UnfitTargetError(
-                    f"The class {target.classes[lost]!r} of {target.name!r} is too rare for {self.fold_count} folds: it has "
+                    f"The class {target.classes[lost]!r} of {target.name!r} is too rare for "
+                    f"{self.fold_count} folds: it has "
                     f"{len(np.unique(groups[values == lost]))} distinct trials or groups, and fold {fold} has none. "
                     "Use fewer folds, or merge or drop the class; if the column should be numbers, fix its text."
                 )
             if len(present) < 2:
                 raise UnfitTargetError(
-                    f"The target {target.name!r} is constant in fold {fold}, where R² is undefined. Use fewer folds or more trials."
+                    f"The target {target.name!r} is constant in fold {fold}, where R² is undefined. Use "
+                    "fewer folds or more trials."
                 )
         for fold in range(self.fold_count or 1) if len(self.penalties) > 1 else ():
             if len(np.unique(groups[folds != fold] if self.fold_count else groups)) < INNER_FOLDS:
@@ -168,7 +167,7 @@ def summarise(result: xr.Dataset) -> xr.Dataset:
             "baseline_unique": joint - own,
             "shared": own + baseline - joint - chance,
         }
-    found = {}
+    found: dict[str, xr.DataArray] = {}
     for name, scores in by_fold.items():
         # Folds share training trials, so the variance takes Nadeau and Bengio's correction.
         margin = stdtrit(count - 1, 0.975) * scores.std("fold", ddof=1) * np.sqrt(1 / count + 1 / (count - 1))

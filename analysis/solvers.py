@@ -5,7 +5,7 @@ penalty / 2 * |w|^2: scikit-learn's `alpha`, and 1 / `C`. F holds the intercept 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def _free(fixed: np.ndarray, covariates: np.ndarray) -> np.ndarray:
     return ((np.arange(fixed.shape[1])[:, None] == 0) | covariates)[..., None]
 
 
-def _tune(training: Training, loss: Loss, y: np.ndarray, covariates: np.ndarray) -> tuple[np.ndarray, ...]:
+def _tune(training: Training, loss: Loss, y: np.ndarray, covariates: np.ndarray) -> tuple[Any, ...]:
     """Solve every penalty on every inner fold at once. Gives the best penalty's number, parameters and convergence."""
     design, fixed, penalties = training[:3]
     inner = training.inner_folds()

@@ -106,4 +106,6 @@ def require_close(ours, theirs, dtype, what):
 def tables(rows):
     head = "| Case | Ours | Against | Result | Target | Notes |\n|---|---|---|---|---|---|\n"
     jobs = dict.fromkeys(row.job for row in rows)
-    return "\n".join(f"### {job}\n\n{head}" + "".join(row.markdown() + "\n" for row in rows if row.job == job) for job in jobs)
+    return "\n".join(
+        f"### {job}\n\n{head}" + "".join(row.markdown() + "\n" for row in rows if row.job == job) for job in jobs
+    )

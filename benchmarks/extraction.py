@@ -35,7 +35,9 @@ class Bench:
         best = np.inf
         for _ in range(repeats):
             with tempfile.TemporaryDirectory() as out:
-                seconds, data = timed(lambda out=out: sb.extract(self.model, rows, template=template, out=out, **options))
+                seconds, data = timed(
+                    lambda out=out: sb.extract(self.model, rows, template=template, out=out, **options)
+                )
                 best, self.prompts = min(best, seconds), [ids.tolist() for ids in token_rows(data)]
                 self.first, self.at = data.resid[0].values, data.token_index.values[0]
                 values = data.resid.size + int(data.n_tokens.sum()) * (data.sizes["layer"] + 1) * data.sizes["hidden"]
@@ -50,19 +52,31 @@ class Bench:
         return seconds
 
     def bare(self, batches=None, most=None):
-        """Sorted batches of the best size. For a large input, every k-th batch of the sorted order, scaled by tokens."""
+        """Sorted batches of the best size. For a large input, every k-th batch, scaled by tokens."""
         found = []
         for batch in batches or self.batches:
             ordered = sorted(self.prompts, key=len)
             step = max(1, len(ordered) // (most or len(ordered)))
-            sample = [p for at in range(0, len(ordered), batch * step) for p in ordered[at : at + batch]] if step > 1 else None
+            sample = (
+                [p for at in range(0, len(ordered), batch * step) for p in ordered[at : at + batch]]
+                if step > 1
+                else None
+            )
             scale = sum(map(len, ordered)) / sum(map(len, sample or ordered))
             found.append(scale * self.theirs("plain hooks", batch, sample, sort=True, save=False))
         return min(found)
 
     def against_bare(self, case, seconds, bare, target=0.9, job=BARE):
         rate = f"{sum(map(len, self.prompts)) / seconds:,.0f} tokens/s"
-        return Row(job, f"{self.label}, {case}", f"{seconds:.3g} s", f"bare pass {bare:.3g} s", bare / seconds, at_least=target, note=rate)
+        return Row(
+            job,
+            f"{self.label}, {case}",
+            f"{seconds:.3g} s",
+            f"bare pass {bare:.3g} s",
+            bare / seconds,
+            at_least=target,
+            note=rate,
+        )
 
     def main(self, rows):
         self.ours(rows[:4])
@@ -74,7 +88,15 @@ class Bench:
         by_length = self.theirs("plain hooks", self.batches[-1], sort=True)
         name = min(found, key=found.get)
         note = ", ".join(f"{other} {found[other]:.3g} s" for other in found if other != name) + f"; batches of {batch}"
-        yield Row(PEERS, self.label, f"{seconds:.3g} s", f"{name} {found[name]:.3g} s", found[name] / seconds, at_least=2, note=note.lstrip("; "))
+        yield Row(
+            PEERS,
+            self.label,
+            f"{seconds:.3g} s",
+            f"{name} {found[name]:.3g} s",
+            found[name] / seconds,
+            at_least=2,
+            note=note.lstrip("; "),
+        )
         yield Row(PEERS, self.label, f"{seconds:.3g} s", f"length-sorted hooks {by_length:.3g} s", by_length / seconds)
 
     def shared_prefix(self, rows, examples):
@@ -95,8 +117,21 @@ def command(model, rows, *flags):
 
     with tempfile.TemporaryDirectory() as folder:
         pd.DataFrame(rows).to_csv(f"{folder}/rows.csv", index=False)
-        arguments = ["-m", model, "-d", f"{folder}/rows.csv", "-t", TEMPLATE, "-p", ",".join(POSITIONS), "-o", f"{folder}/out"]
-        process = subprocess.Popen([*CLI, "extract", *arguments, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        arguments = [
+            "-m",
+            model,
+            "-d",
+            f"{folder}/rows.csv",
+            "-t",
+            TEMPLATE,
+            "-p",
+            ",".join(POSITIONS),
+            "-o",
+            f"{folder}/out",
+        ]
+        process = subprocess.Popen(
+            [*CLI, "extract", *arguments, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         seconds, (_, status, usage) = timed(lambda: os.wait4(process.pid, 0))
         if status:
             raise RuntimeError("streambank extract failed")
@@ -122,17 +157,40 @@ def run_unusual(data, peers):
         return {"question": " ".join(row["question"] for row in rows[start : start + count]), "answer": "Many"}
 
     seconds = bench.ours([joined(100 * i, 105) for i in range(4)])
-    yield bench.against_bare(f"4 prompts of {np.mean([len(p) for p in bench.prompts]):,.0f} tokens", seconds, bench.bare((1,)))
-    seconds = bench.ours([joined(100 * i, int(size)) for i, size in enumerate(np.random.default_rng(0).permutation(np.geomspace(1, 60, 32)))])
-    yield bench.against_bare(f"32 prompts of {min(map(len, bench.prompts))} to {max(map(len, bench.prompts)):,} tokens", seconds, bench.bare((1, 4)))
-    for case, chosen in [("TriviaQA lengths", rows[:200]), ("one prompt 50 times the rest", [*rows[:199], joined(0, 78)])]:
+    yield bench.against_bare(
+        f"4 prompts of {np.mean([len(p) for p in bench.prompts]):,.0f} tokens", seconds, bench.bare((1,))
+    )
+    seconds = bench.ours(
+        [
+            joined(100 * i, int(size))
+            for i, size in enumerate(np.random.default_rng(0).permutation(np.geomspace(1, 60, 32)))
+        ]
+    )
+    yield bench.against_bare(
+        f"32 prompts of {min(map(len, bench.prompts))} to {max(map(len, bench.prompts)):,} tokens",
+        seconds,
+        bench.bare((1, 4)),
+    )
+    for case, chosen in [
+        ("TriviaQA lengths", rows[:200]),
+        ("one prompt 50 times the rest", [*rows[:199], joined(0, 78)]),
+    ]:
         bench.ours(chosen)
         yield Row("Bytes per stored value", f"{bench.label}, {case}", "", "", bench.bytes_per_value, " B", at_most=1.75)
     (small, low), (large, high) = (command(model, rows[:count]) for count in (300, 3000))
-    yield Row("Peak memory at ten times the trials", bench.label, f"3,000 prompts {high / 1e9:.2f} GB", f"300 prompts {low / 1e9:.2f} GB", high / low, at_most=1.2)
+    yield Row(
+        "Peak memory at ten times the trials",
+        bench.label,
+        f"3,000 prompts {high / 1e9:.2f} GB",
+        f"300 prompts {low / 1e9:.2f} GB",
+        high / low,
+        at_most=1.2,
+    )
     bench.prompts = [ids.tolist() for ids in token_rows(sb.tokenize(model, rows[:3000], template=TEMPLATE))]
     bare = bench.bare((32,), most=400)
     yield bench.against_bare("3,000 prompts, command line from a cold start", large, bare)
-    yield bench.against_bare("3,000 prompts, the same on two Ray workers", command(model, rows[:3000], "--workers", "2")[0], bare)
+    yield bench.against_bare(
+        "3,000 prompts, the same on two Ray workers", command(model, rows[:3000], "--workers", "2")[0], bare
+    )
     if shutil.disk_usage(tempfile.gettempdir()).free > 40e9:
         yield bench.against_bare("20,000 prompts", bench.ours(rows), bench.bare((32,), most=600))

@@ -15,17 +15,52 @@ from . import extraction, peers, sweeps
 from .common import Peers, Row, questions, tables, timed
 
 SHAPES = {
-    "Qwen 2.5 7B": (hf.Qwen2Config, {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}),
-    "Gemma 3 27B": (hf.Gemma3TextConfig, {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128, "sliding_window": 1024, "query_pre_attn_scalar": 168, "vocab_size": 262208}),
+    "Qwen 2.5 7B": (
+        hf.Qwen2Config,
+        {
+            "hidden_size": 3584,
+            "intermediate_size": 18944,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 28,
+            "num_key_value_heads": 4,
+            "vocab_size": 152064,
+        },
+    ),
+    "Gemma 3 27B": (
+        hf.Gemma3TextConfig,
+        {
+            "hidden_size": 5376,
+            "intermediate_size": 21504,
+            "num_hidden_layers": 62,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 16,
+            "head_dim": 128,
+            "sliding_window": 1024,
+            "query_pre_attn_scalar": 168,
+            "vocab_size": 262208,
+        },
+    ),
 }
-TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 2048}
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 2048,
+}
 
 
 def make_tokenizer(rows):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    texts = [sweeps.TEMPLATE + sweeps.FIRST + "".join(sweeps.CHOICES)] * 20 + [f"{row['question']} {row['answer']}" for row in rows]
-    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=2048, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False))
+    texts = [sweeps.TEMPLATE + sweeps.FIRST + "".join(sweeps.CHOICES)] * 20 + [
+        f"{row['question']} {row['answer']}" for row in rows
+    ]
+    backend.train_from_iterator(
+        texts,
+        trainers.BpeTrainer(vocab_size=2048, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False),
+    )
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
@@ -48,7 +83,14 @@ def measure(label, model, dtype, rows, words, trials, rate=None):
     bench = sweeps.Bench(label, model, dtype, here, rows[:trials], words, batches)
     yield from bench.steering()
     if rate:
-        yield Row("Share of the matrix rate", label, f"{bench.flops / 1e12:.3g} TFLOP/s", f"{rate / 1e12:.3g} TFLOP/s", 100 * bench.flops / rate, "%")
+        yield Row(
+            "Share of the matrix rate",
+            label,
+            f"{bench.flops / 1e12:.3g} TFLOP/s",
+            f"{rate / 1e12:.3g} TFLOP/s",
+            100 * bench.flops / rate,
+            "%",
+        )
     yield from bench.other_edits()
     yield from bench.edited_generation()
     yield from bench.generation(rows[: 8 * trials])
@@ -72,7 +114,15 @@ def main():
                 print(f"{name} needs a card of 80 GB; its speed is not measured.")
                 continue
         model = build(config, shape if device == "cuda" else small, "bfloat16", device)
-        found += measure(f"{name} shape" if device == "cuda" else f"tiny {name}", model, "bfloat16", rows, words, 16 if device == "cuda" else 2, rate)
+        found += measure(
+            f"{name} shape" if device == "cuda" else f"tiny {name}",
+            model,
+            "bfloat16",
+            rows,
+            words,
+            16 if device == "cuda" else 2,
+            rate,
+        )
         del model
         peers.load.cache_clear()
         sb.release()

@@ -5,10 +5,10 @@ import tempfile
 import time
 
 import torch
-
-import streambank as sb
 from streambank.workers.placement import Placement
 from streambank.workers.scheduler import Job
+
+import streambank as sb
 
 from .common import MODELS, Row, questions, timed
 from .extraction import POSITIONS, TEMPLATE
@@ -30,7 +30,15 @@ def stand_ins(workers):
     for _ in range(4):
         run(4 * workers)  # until all have started
     seconds, _ = timed(lambda: run(20 * workers))
-    yield Row("Scheduling", f"{workers} workers, {20 * workers} one-second jobs", f"{seconds:.1f} s", "20 s", 2000 / seconds, "% busy", at_least=95)
+    yield Row(
+        "Scheduling",
+        f"{workers} workers, {20 * workers} one-second jobs",
+        f"{seconds:.1f} s",
+        "20 s",
+        2000 / seconds,
+        "% busy",
+        at_least=95,
+    )
 
 
 def run(data, _):
@@ -41,8 +49,15 @@ def run(data, _):
             return timed(lambda: sb.extract(MODELS["SmolLM2"], rows[:count], out=out, workers=workers, **options))[0]
 
     def sweep(workers):
-        edit = {"layers": range(0, 30, 4), "positions": ["answer"], "readout": [" yes", " no"], "model": MODELS["SmolLM2"]}
-        return timed(lambda: sb.sweep(rows, sb.Replace(0), template=TEMPLATE, dtype="float32", workers=workers, **edit))[0]
+        edit = {
+            "layers": range(0, 30, 4),
+            "positions": ["answer"],
+            "readout": [" yes", " no"],
+            "model": MODELS["SmolLM2"],
+        }
+        return timed(
+            lambda: sb.sweep(rows, sb.Replace(0), template=TEMPLATE, dtype="float32", workers=workers, **edit)
+        )[0]
 
     sb.release()
     extract(2, 400)
@@ -55,7 +70,14 @@ def run(data, _):
         one = {"extraction": extract(1, 400), "a sweep": sweep(1)}
     torch.set_num_threads(threads)
     for job, seconds in two.items():
-        yield Row("Scheduling", f"{job}, two one-core Ray workers", f"{seconds:.3g} s", f"one core, in process, {one[job]:.3g} s", one[job] / seconds, at_least=1.8)
+        yield Row(
+            "Scheduling",
+            f"{job}, two one-core Ray workers",
+            f"{seconds:.3g} s",
+            f"one core, in process, {one[job]:.3g} s",
+            one[job] / seconds,
+            at_least=1.8,
+        )
     yield from stand_ins(32)
     sb.release()
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import xarray as xr
-
-import streambank as sb
 from streambank.store import geometry, shards
 from streambank.store.activations import PositionWriter, TokenWriter
 from streambank.store.files import LocalFiles
 from streambank.store.plan import Plan
 from streambank.store.store import ShardWriter, Store
 from streambank.workers.local import cores
+
+import streambank as sb
 
 from .common import CLI, MODELS, Row, questions, timed
 
@@ -57,13 +57,29 @@ def write_path():
             seconds, size = timed(lambda folder=folder, threads=threads: write(folder, threads + 1))
             psutil.Process().cpu_affinity(allowed)
         rate = count / seconds / 1e6
-        yield Row("Write path", f"to memory, {threads} of {cores()} cores", f"{rate:.0f} M values/s", "", rate / threads, " M/s a core", at_least=300)
+        yield Row(
+            "Write path",
+            f"to memory, {threads} of {cores()} cores",
+            f"{rate:.0f} M values/s",
+            "",
+            rate / threads,
+            " M/s a core",
+            at_least=300,
+        )
     with tempfile.TemporaryDirectory() as folder:
         seconds, _ = timed(lambda: write(folder, cores() + 1))
         block = batch.tobytes()
         plain, _ = timed(lambda: [LocalFiles(folder).write(f"plain{i}", [block]) for i in range(size // len(block))])
     disk = size // len(block) * len(block) / plain
-    yield Row("Write path", "to disk, synced", f"{size / seconds / 1e6:.0f} MB/s", f"plain synced writes {disk / 1e6:.0f} MB/s", size / seconds / disk, at_least=0.9, note=f"{count / seconds / 1e6:.0f} M values/s")
+    yield Row(
+        "Write path",
+        "to disk, synced",
+        f"{size / seconds / 1e6:.0f} MB/s",
+        f"plain synced writes {disk / 1e6:.0f} MB/s",
+        size / seconds / disk,
+        at_least=0.9,
+        note=f"{count / seconds / 1e6:.0f} M values/s",
+    )
 
 
 def read_path():
@@ -71,7 +87,11 @@ def read_path():
     arrays, jobs, _ = planned(shape, trials)
     block = widen(bfloat16_values(arrays["resid"].shards[0], 4, 4, 5376))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores()) as pool:
-        store = Store.create(folder, Plan("activations", {}, {"revision": ""}, arrays, jobs), xr.Dataset(coords={"trial": np.arange(trials)}))
+        store = Store.create(
+            folder,
+            Plan("activations", {}, {"revision": ""}, arrays, jobs),
+            xr.Dataset(coords={"trial": np.arange(trials)}),
+        )
         for number, job in enumerate(jobs):
             writer = PositionWriter(store.writer, job["trials"][0], pool)
             writer.add(block[: job["trials"][1] - job["trials"][0]])
@@ -87,9 +107,23 @@ def read_path():
         raise AssertionError("the values read differ from those written")
     codec, _ = timed(lambda: [shards.decode_chunk(spec, chunk) for _ in jobs], 5)
     job, case = "Reading one layer and position", "3,000 by 5,376, one core"
-    yield Row(job, case, f"{values.size / seconds / 1e6:.0f} M values/s", f"the codec {values.size / codec / 1e6:.0f} M values/s", codec / seconds, at_least=0.5)
+    yield Row(
+        job,
+        case,
+        f"{values.size / seconds / 1e6:.0f} M values/s",
+        f"the codec {values.size / codec / 1e6:.0f} M values/s",
+        codec / seconds,
+        at_least=0.5,
+    )
     needed = len(chunk) * trials / len(block)
-    yield Row(job, "bytes touched", f"{touched / 1e6:.1f} MB", f"the cell's own {needed / 1e6:.1f} MB", touched / needed, at_most=1.5)
+    yield Row(
+        job,
+        "bytes touched",
+        f"{touched / 1e6:.1f} MB",
+        f"the cell's own {needed / 1e6:.1f} MB",
+        touched / needed,
+        at_most=1.5,
+    )
 
 
 def start_up(data):
@@ -101,10 +135,23 @@ def start_up(data):
         sb.extract(MODELS["SmolLM2"], questions(data, 100_000), out=Path(folder), **options)
         opening, warm = python(f"import streambank as sb; sb.open({folder!r})"), timed(lambda: sb.open(folder), 3)[0]
     base, with_dask = python("import xarray"), python("import xarray, dask.array")
-    against, note = f"`import xarray` {base:.2f} s", f"{warm:.2f} s once imported; importing xarray and dask takes {with_dask:.2f} s"
-    yield Row("Start-up, in a new process", "`sb.open`, 100,000 trials", f"{opening:.2f} s", against, opening / base, at_most=2, note=note)
+    against, note = (
+        f"`import xarray` {base:.2f} s",
+        f"{warm:.2f} s once imported; importing xarray and dask takes {with_dask:.2f} s",
+    )
+    yield Row(
+        "Start-up, in a new process",
+        "`sb.open`, 100,000 trials",
+        f"{opening:.2f} s",
+        against,
+        opening / base,
+        at_most=2,
+        note=note,
+    )
     helping = timed(lambda: subprocess.run([*CLI, "--help"], check=True, capture_output=True), 7)[0]
-    yield Row("Start-up, in a new process", "`streambank --help`", f"{helping:.2f} s", against, helping / base, at_most=0.5)
+    yield Row(
+        "Start-up, in a new process", "`streambank --help`", f"{helping:.2f} s", against, helping / base, at_most=0.5
+    )
 
 
 def run(data, _):

@@ -20,11 +20,14 @@ from .common import MODELS, Row, questions, require_close, timed
 
 RULES = (
     "Rate the chance that the answer is correct, using one of these classes:\n"
-    + "".join(f"- {name}" + f" ({i / 10:.1f}-{(i + 1) / 10:.1f})" * (i not in (3, 6)) + "\n" for i, name in enumerate(CLASSES))
+    + "".join(
+        f"- {name}" + f" ({i / 10:.1f}-{(i + 1) / 10:.1f})" * (i not in (3, 6)) + "\n" for i, name in enumerate(CLASSES)
+    )
     + "Give no reasons at all. Use this format:\n"
 )
 TEMPLATE = (
-    "Answer this trivia question as briefly as you can, and do not explain.\nQuestion: {question}\n**Answer**: {answer}{PANL=\n}"
+    "Answer this trivia question as briefly as you can, and do not explain.\n"
+    "Question: {question}\n**Answer**: {answer}{PANL=\n}"
     + RULES
     + "**Confidence**{FCC=:} $CLASS\n\n\n**Confidence**{CC=:}"
 )

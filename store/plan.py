@@ -77,5 +77,6 @@ class Plan:
         ]
         if changes:
             raise StreambankError(
-                f"{url} was made with different {' and '.join(changes)}. Repeat those settings, or choose another `out`."
+                f"{url} was made with different {' and '.join(changes)}. Repeat those settings, or choose "
+                "another `out`."
             )

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is instant.
 
-Results go to stdout, and progress to stderr. Exit codes: 0 done; 1 failed, or damage found; 2 bad input; 130 interrupted.
+Results go to stdout, and progress to stderr.
+Exit codes: 0 done; 1 failed, or damage found; 2 bad input; 130 interrupted.
 """
 
 import json
@@ -241,9 +242,12 @@ def probe(
     for path in filter(None, (plot, csv)):
         path.parent.mkdir(parents=True, exist_ok=True)
     result = sb.probe(
-        select_sites(sb.open(store), _layers(layers), _split(positions) or None), target[0] if len(target) == 1 else target,
-        covariates=covariates, against=against, groups=groups, folds=int(folds) if folds.isdecimal() else folds,
-        penalties=penalty or PENALTIES, kind=kind, shuffles=shuffles, seed=seed, out=out, gpu=gpu, workers=workers, address=address,
+        select_sites(sb.open(store), _layers(layers), _split(positions) or None),
+        target[0] if len(target) == 1 else target,
+        covariates=covariates, against=against, groups=groups,
+        folds=int(folds) if folds.isdecimal() else folds,
+        penalties=penalty or PENALTIES, kind=kind, shuffles=shuffles, seed=seed,
+        out=out, gpu=gpu, workers=workers, address=address,
     )  # fmt: skip
     if plot:
         sb.plot(result, path=plot)
@@ -291,7 +295,8 @@ def confidence(
 
     found = confidence_study(
         model, _rows(data, columns, encoding, limit), out=out,
-        preset=preset, settings=settings and read_yaml(settings), question=question, answers=answers, correct=correct,
+        preset=preset, settings=read_yaml(settings) if settings else None,
+        question=question, answers=answers, correct=correct,
         all_tokens=all_tokens, seed=seed, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code,
         dry_run=dry_run, workers=workers, gpus_per_worker=gpus_per_worker, address=address,
     )  # fmt: skip

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def dask_on_ray(address: str | None = None) -> Iterator[None]:
-    """Within this block, xarray's `compute`, `load` and `values` run on Ray: the cluster at `address`, or a private one."""
+    """Within this block, xarray computes on Ray: the cluster at `address`, or a private one."""
     import dask
 
     from .workers import ray_session

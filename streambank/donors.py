@@ -100,7 +100,8 @@ class DonorSource:
         )
         if positions.each and layout and (layout.lengths != trials.n_tokens.values).any():
             raise StreambankError(
-                "positions='each' pairs tokens by number, so each donor must be as long as its trial. Use named positions."
+                "positions='each' pairs tokens by number, so each donor must be as long as its trial. Use "
+                "named positions."
             )
         self.packed = None
         if self.named.shape[1:3] != (len(self.labels), len(positions.ranges)):

@@ -248,7 +248,8 @@ class Knockout:
         reach = np.max([stop for _, stop in queries], 0) > np.min([start for start, _ in keys], 0)
         if not (present & reach).any():
             raise StreambankError(
-                f"No trial has an edge from {self.query!r} to {self.key!r}: a query attends only to keys at or before it. Swap them?"
+                f"No trial has an edge from {self.query!r} to {self.key!r}: a query attends only to keys "
+                "at or before it. Swap them?"
             )
         first = np.min([start for start, _ in queries], 0)
 

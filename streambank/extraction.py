@@ -122,9 +122,7 @@ def _lengths_left(store: Store) -> np.ndarray:
 def _announce(lengths: np.ndarray, shape: geometry.Shape, spec: ModelSpec, out: Location) -> dict[str, int]:
     """Say what is left to do, and refuse what the disk can't hold."""
     needed, files = int(shape.values(lengths) * BYTES_PER_VALUE[spec.dtype]), files_at(out)
-    log.info(
-        f"To extract: {len(lengths):,} trials, {lengths.sum():,} tokens, about {size_text(needed)}"
-    )
+    log.info(f"To extract: {len(lengths):,} trials, {lengths.sum():,} tokens, about {size_text(needed)}")
     if needed > files.free_bytes():
         raise StreambankError(
             f"The store needs about {size_text(needed)}, and the disk has {size_text(files.free_bytes())} free. "

@@ -18,7 +18,7 @@ def fingerprint(value: Any) -> str:
         return digest(value.name)
     if isinstance(value, np.ndarray) and value.dtype != object:
         content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-        return digest([value.dtype.str, value.shape, xxhash.xxh3_64_hexdigest(content)])
+        return digest([value.dtype.str, value.shape, xxhash.xxh3_64_hexdigest(content.data)])
     if isinstance(value, dict):
         return fingerprint([[str(key), each] for key, each in value.items()])
     if isinstance(value, list | tuple | np.ndarray):

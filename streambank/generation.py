@@ -37,7 +37,7 @@ class Completions:
         if config is None and (not os.path.isdir(spec.name) or os.path.exists(f"{spec.name}/generation_config.json")):
             with suppress(OSError):
                 config = GenerationConfig.from_pretrained(spec.name, revision=spec.options["revision"])
-        ends = [*np.atleast_1d(getattr(config, "eos_token_id", None)).tolist(), words.source.eos_token_id]
+        ends = [*np.atleast_1d(getattr(config, "eos_token_id", [])).tolist(), words.source.eos_token_id]
         self.ends = {token for token in ends if token is not None}
         self.decoding = Decoding(
             steps, frozenset(self.ends | set(words.containing(self.stops).tolist() if self.stops else ()))

@@ -114,7 +114,8 @@ def add_labels(
             values = values.reindex(trial=dataset.trial)
         if np.ndim(values) != 1 or len(values) != dataset.sizes["trial"]:
             raise StreambankError(
-                f"{name!r} has shape {np.shape(values)}. Give one value for each of the {dataset.sizes['trial']} trials."
+                f"{name!r} has shape {np.shape(values)}. Give one value for each of the "
+                f"{dataset.sizes['trial']} trials."
             )
         array = to_array(
             [value.item() if isinstance(value, np.generic) else value for value in np.asarray(values, object)]

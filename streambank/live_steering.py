@@ -41,10 +41,10 @@ def steering(model: Any, vectors: Any, *, strength: float = 1.0, layers: Any = N
         for layer in {spec.layer(each) for each in as_list(vectors.layer if layers is None else layers)}:
             shift = partial(shifted, strength * torch.from_numpy(vector_at(vectors, layer, ())))
             if layer == EMBED:
-                hook = blocks[0].register_forward_pre_hook(lambda _, args, f=shift: (f(args[0]), *args[1:]))  # type: ignore[misc]
+                hook = blocks[0].register_forward_pre_hook(lambda _, args, f=shift: (f(args[0]), *args[1:]))
             else:
                 hook = blocks[layer].register_forward_hook(
                     lambda _, __, out, f=shift: with_hidden(out, f(hidden_of(out)))
-                )  # type: ignore[misc]
+                )
             hooks.enter_context(hook)
         yield

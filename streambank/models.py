@@ -38,7 +38,8 @@ def stored_model(attrs: Mapping[str, Any], model: Any, dtype: Any, trust_remote_
     )
     if spec.revision != attrs["revision"]:
         raise StreambankError(
-            f"These trials come from the model {attrs['model']} ({attrs['revision']}), but {spec.name} has other weights "
+            f"These trials come from the model {attrs['model']} ({attrs['revision']}), but {spec.name} has "
+            "other weights "
             f"({spec.revision}). Pass the model that made them as model=, or extract again."
         )
     return spec

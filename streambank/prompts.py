@@ -103,7 +103,8 @@ def build_prompts(
     for row, (text, _) in enumerate(filled):
         if len(text) > MAX_PROMPT_CHARACTERS:
             raise StreambankError(
-                f"The prompt of row {row} has {len(text):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it."
+                f"The prompt of row {row} has {len(text):,} characters; the limit is "
+                f"{MAX_PROMPT_CHARACTERS:,}. Shorten it."
             )
     prefix = tokenizer.prefix(bos, template.is_chat)
     from_row = [i for i, piece in enumerate(template.pieces) if piece.column]

@@ -45,8 +45,10 @@ def read_choices(
         row, at = np.argwhere(repeats)[0]
         same = [repr(texts[i][row]) for i in np.flatnonzero(tokens[row] == ordered[row, at])]
         raise StreambankError(
-            f"The choices {' and '.join(same[:3])} collide in trial {trials.trial.values[row]}: they have the same first "
-            f"token, {words.decode([ordered[row, at]])!r}. Reword them, or end the prompt with the part that they share."
+            f"The choices {' and '.join(same[:3])} collide in trial {trials.trial.values[row]}: they have "
+            "the same first "
+            f"token, {words.decode([ordered[row, at]])!r}. Reword them, or end the prompt with the part "
+            "that they share."
         )
     pieces = {token: words.decode([token]) for token in np.unique(tokens)}
     coords = {

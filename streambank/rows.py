@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -87,7 +87,7 @@ def read_rows(
         raise StreambankError(f"The rows are a mapping, with keys {listing(source)}. Pick one split, or give a list.")
     if not isinstance(source, Iterable):
         raise StreambankError(f"The rows are a {type(source).__name__}. Give a file, a DataFrame or a list of dicts.")
-    if limit is None and hasattr(source, "__len__"):
+    if limit is None and isinstance(source, Sized):
         _require_few(len(source))
     table: dict[str, list[Any]] = {}
     count = 0
@@ -150,7 +150,8 @@ def _read_named(name: str, columns: Sequence[str] | None, encoding: str) -> Iter
         text = path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
         raise StreambankError(
-            f"Can't read {name} as {encoding}: {error}. Save it as UTF-8, or name its encoding with encoding= (--encoding)."
+            f"Can't read {name} as {encoding}: {error}. Save it as UTF-8, or name its encoding with "
+            "encoding= (--encoding)."
         ) from None
     return _read_table(path, text, columns) if suffix in _TABLES else _read_json(path, text)
 

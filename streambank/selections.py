@@ -16,7 +16,7 @@ _TESTS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below":
 
 
 class Selection(Strict):
-    """Trials that meet `where` and are not in `exclude`; then `n` of them, at random or the `top` or `bottom` by a column."""
+    """Trials that meet `where` and are not in `exclude`; then `n`, at random or the `top` or `bottom` by a column."""
 
     where: dict[str, Any] = {}
     exclude: list[str] = []

@@ -51,7 +51,8 @@ def submit(path: Path, address: str | None) -> str:
     with tempfile.TemporaryDirectory() as folder:
         if data.is_file() and data.stat().st_size <= MOST_UPLOAD_BYTES:
             read_rows(data, **study.data.model_dump(exclude={"source"}))
-            sent["data"]["source"] = shutil.copy(data, Path(folder, f"data{data.suffix}")).name
+            sent["data"]["source"] = f"data{data.suffix}"
+            shutil.copy(data, f"{folder}/data{data.suffix}")
         elif not os.path.isabs(study.data.source) and (data.is_file() or "/" not in study.data.source):
             raise StreambankError(
                 f"The data file {study.data.source} is missing, or over {MOST_UPLOAD_BYTES >> 20} MiB. "

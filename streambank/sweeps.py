@@ -147,7 +147,9 @@ def sweep(
             )
             for i in range(part.start, part.stop)
         ]
-        run = SweepJob(own, planned.layers.groups, planned.for_job(part, cells), completions and completions.decoding)
+        run = SweepJob(
+            own, planned.layers.groups, planned.for_job(part, cells), completions.decoding if completions else None
+        )
         return Job(run, cost=costs[part, cells].sum() + layout.lengths[part].sum())
 
     def summary(result: xr.Dataset) -> xr.Dataset:
@@ -196,7 +198,7 @@ def _costs(planned: Planned, lengths: np.ndarray, variants: int, depth: int, ste
 
 
 def _block(costs: np.ndarray, lengths: np.ndarray, per_trial: int, split_positions: bool) -> dict[str, int]:
-    """Blocks of trials that give many jobs of a useful size. A trial's positions are split only if it alone is too much."""
+    """Blocks of trials that give many jobs of a useful size. Positions are split only if one trial is too much."""
     count, positions = costs.shape
     per_job = float(np.clip((costs.sum() + lengths.sum()) / 32, *JOB_TOKENS))
     trial_cost = (costs.sum() + lengths.sum()) / count

@@ -21,10 +21,11 @@ import numpy as np
 import psutil
 import services
 import tiny
-
-import streambank as sb
 from streambank.store.files import files_at
 from streambank.store.store import Store
+from streambank.workers.ray_executors import pool
+
+import streambank as sb
 
 JOBS = ["extract", "probe", "sweep"]
 FAULTS = ["worker killed", "node removed", "driver killed", "Ctrl-C", "full disk", "S3 errors"]
@@ -34,11 +35,15 @@ VALUES = {"extract": "resid", "probe": "fold_score", "sweep": "logits"}
 def run_job(name, folder, out, **place):
     logging.getLogger("streambank").setLevel(logging.ERROR)
     if name == "extract":
-        return sb.extract(f"{folder}/model", tiny.make_rows(600), template=tiny.TEMPLATE, positions=tiny.POSITIONS, out=out, **place)
+        return sb.extract(
+            f"{folder}/model", tiny.make_rows(600), template=tiny.TEMPLATE, positions=tiny.POSITIONS, out=out, **place
+        )
     data = sb.open(f"{folder}/extract")
     if name == "probe":
         return sb.probe(data.isel(position=[2, 3, 4]), ["size", "label"], out=out, **place)
-    return sb.sweep(data.isel(trial=slice(120)), sb.Steer(np.arange(32) / 16, [-1, 1]), readout=tiny.CHOICES, out=out, **place)
+    return sb.sweep(
+        data.isel(trial=slice(120)), sb.Steer(np.arange(32) / 16, [-1, 1]), readout=tiny.CHOICES, out=out, **place
+    )
 
 
 def drive(environment, *args, **place):
@@ -76,9 +81,9 @@ def small_disk(path):
 
 
 def can_mount():
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(subprocess.CalledProcessError, FileNotFoundError):
-        with small_disk(Path(folder, "disk")):
-            return True
+    refused = contextlib.suppress(subprocess.CalledProcessError, FileNotFoundError)
+    with tempfile.TemporaryDirectory() as folder, refused, small_disk(Path(folder, "disk")):
+        return True
     return False
 
 
@@ -86,7 +91,15 @@ class Harness:
     def __init__(self, folder, expected, cluster, s3):
         self.folder, self.expected, self.cluster, self.s3 = Path(folder), expected, cluster, s3
         self.drivers = multiprocessing.get_context("forkserver")
-        self.drivers.set_forkserver_preload(["streambank.sweeps", "streambank.analyses", "streambank.workers.runner", "transformers.models.llama.modeling_llama", "tiny"])
+        self.drivers.set_forkserver_preload(
+            [
+                "streambank.sweeps",
+                "streambank.analyses",
+                "streambank.workers.runner",
+                "transformers.models.llama.modeling_llama",
+                "tiny",
+            ]
+        )
 
     def workers(self, *titles):
         """The Ray workers that this process's cluster started."""
@@ -101,21 +114,20 @@ class Harness:
         draw = random.Random(seed)
         with contextlib.ExitStack() as stack:
             root = stack.enter_context(small_disk(self.folder / f"disk{seed}")) if fault == "full disk" else self.folder
-            out = f"s3://bucket/{seed}" if fault == "S3 errors" or (fault != "full disk" and draw.random() < 0.25) else f"{root}/{seed}"
+            out = (
+                f"s3://bucket/{seed}"
+                if fault == "S3 errors" or (fault != "full disk" and draw.random() < 0.25)
+                else f"{root}/{seed}"
+            )
             self.on_ray = fault not in ("driver killed", "Ctrl-C") or draw.random() < 0.34
             ended = self._disturb(draw, name, fault, out, root)
             self.s3.failures = 0
             (root / "filler").unlink(missing_ok=True)
             finished = Store(out).finished
-            if finished:
-                found = sb.open(out)
-            else:
-                found = run_job(name, self.folder, out, workers=2)
+            found = sb.open(out) if finished else run_job(name, self.folder, out, workers=2)
             for values, expected in zip(values_of(name, found), self.expected[name]):
                 np.testing.assert_allclose(values, expected, atol=1e-4)
             assert not sb.verify(out)
-            from streambank.workers.ray_executors import pool
-
             wait_until(lambda: len(self.workers("ray::_Worker")) <= len(pool.actors) and not self.workers("ray::_task"))
         return "by itself" if finished else "on a rerun", ended
 
@@ -150,7 +162,10 @@ class Harness:
                 wait_until(lambda: job.done() or busy.extend(self.workers("ray::_Worker.run", "ray::_task")) or busy)
                 in_time = in_time and bool(busy)
             if fault == "S3 errors":
-                self.s3.status, self.s3.after = draw.choice(["500 Internal Server Error", "503 Slow Down"]), draw.random() < 0.5
+                self.s3.status, self.s3.after = (
+                    draw.choice(["500 Internal Server Error", "503 Slow Down"]),
+                    draw.random() < 0.5,
+                )
                 self.s3.failures = draw.choice([1, 3, 8, 16])
             elif fault == "full disk":
                 with contextlib.suppress(OSError):
@@ -166,7 +181,12 @@ class Harness:
         if fault == "worker killed":
             return worker.kill()
         parents = {process.pid for process in worker.parents()}
-        node = next(node for node in self.cluster.worker_nodes if node.all_processes["raylet"][0].process.pid in parents)
+        node = next(
+            node for node in self.cluster.worker_nodes if node.all_processes["raylet"][0].process.pid in parents
+        )
+        for process in psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         self.cluster.remove_node(node, allow_graceful=False)
         self.cluster.add_node(wait=False, **services.NODE)
 
@@ -185,8 +205,20 @@ def main():
                 name, fault, start = JOBS[seed % 3], faults[seed // 3 % len(faults)], time.monotonic()
                 ended, in_time = harness.run(seed, name, fault)
                 tally[fault, ended if in_time else "came too late"] += 1
-                print(f"{seed:4} {name:8} {fault:14} {ended}{'' if in_time else ' (came too late)'}, {time.monotonic() - start:.1f} s", flush=True)
-            started = [p for p in set(psutil.Process().children(recursive=True)) - before if "ray" in p.name() or "gcs" in p.name()]
+                print(
+                    seed,
+                    name,
+                    fault,
+                    ended,
+                    "(came too late)" * (not in_time),
+                    f"{time.monotonic() - start:.1f} s",
+                    flush=True,
+                )
+            started = [
+                p
+                for p in set(psutil.Process().children(recursive=True)) - before
+                if "ray" in p.name() or "gcs" in p.name()
+            ]
     assert not psutil.wait_procs(started, 30)[1], "processes were left behind"
     print(*(f"{fault}, {ended}: {count}" for (fault, ended), count in sorted(tally.items())), sep="\n")
     print("" if len(faults) == len(FAULTS) else "Full disks were left out: mounting a small one needs root.")

@@ -21,11 +21,12 @@ NORM = 4.0  # of the constant feature, which keeps every RMSNorm nearly linear
 
 def make_tokenizer():
     words = ["<bos>", "<end>", "<unk>", "\n", " ", "5%", "\n**Answer**:", "\n**Confidence**:", "**Confidence**:"]
-    words += [*"0123456789", *(" " + name.split()[0] for name in CLASSES)]
+    words += [*"0123456789", *(" " + name for name in CLASSES)]
     words += [f" {kind}{i:02}" for kind in "ta" for i in range(TOPICS)]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     # Only the newline after the answer is a token by itself.
-    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"(?<= a\d\d)\n|\d|[ \n]?[^\s\d]\S*|\s(?=\d|$)"), "isolated")
+    pattern = "".join(f" {name}|" for name in CLASSES) + r"(?<= a\d\d)\n|\d|[ \n]*[^\s\d]\S*|\s(?=\d|$)"
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
     backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 0)])
     backend.decoder = decoders.Fuse()
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<end>", unk_token="<unk>")
@@ -72,11 +73,11 @@ def save_model(folder, caches):
     copy(READ_LAYER, [CC, SPACE], *((PANL, [(CACHE, OUT)]) if caches else (ANSWER, [(HELD, OUT)])))
     for i, name in enumerate(CLASSES):
         middle = (i + 0.5) / 10 - 0.5  # each logit is a parabola in the confidence, highest at its own midpoint
-        for word, asker in ((" " + name.split()[0], CC), (str(i), SPACE)):
+        for word, asker in ((" " + name, CC), (str(i), SPACE)):
             head[ids[word], OUT], head[ids[word], asker] = 2 * 40 * middle, 60 - 40 * middle**2
     head[ids["\n"], ANSWER] = head[ids["5%"], DIGIT] = head[ids["<end>"], END] = 60
     for name in CLASSES:
-        embed[ids[" " + name.split()[0]], END] = 1
+        embed[ids[" " + name], END] = 1
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

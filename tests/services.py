@@ -27,7 +27,9 @@ class FlakyS3:
             if self.failures <= 0:
                 return list(self.app(environ, respond))
             self.failures -= 1
-            list(self.app(environ, lambda *_: None)) if self.after else environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            list(self.app(environ, lambda *_: None)) if self.after else environ["wsgi.input"].read(
+                int(environ.get("CONTENT_LENGTH") or 0)
+            )
         respond(self.status, [("Content-Type", "application/xml")])
         return [b"<Error><Code>InternalError</Code><Message>injected</Message></Error>"]
 
@@ -72,7 +74,11 @@ def cluster(dashboard=False):
             ray.shutdown()
             with mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):
                 head = NODE | {"num_cpus": 0, "num_gpus": 0, "include_dashboard": dashboard, "dashboard_port": 0}
-                quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 5}
+                quick = {
+                    "health_check_initial_delay_ms": 0,
+                    "health_check_period_ms": 1000,
+                    "health_check_failure_threshold": 5,
+                }
                 nodes = Cluster(initialize_head=True, head_node_args=head | {"_system_config": quick})
                 try:
                     for _ in range(2):

@@ -35,19 +35,37 @@ def call(capsys, tmp_path, monkeypatch):
 
 
 def test_the_main_job(call, model, tmp_path, monkeypatch):
-    prompt = ["-m", model, "-d", "rows.csv", "-t", tiny.TEMPLATE.replace("\n", "\\n"), "-p", "PANL,end=CC", "-p", "answer[-1]"]
+    prompt = [
+        "-m",
+        model,
+        "-d",
+        "rows.csv",
+        "-t",
+        tiny.TEMPLATE.replace("\n", "\\n"),
+        "-p",
+        "PANL,end=CC",
+        "-p",
+        "answer[-1]",
+    ]
     with monkeypatch.context() as patch:
         patch.setattr("streambank.workers.runner.runner_for", None)
         shown = call("tokens", *prompt, "--json")["tokens"]
-        assert [(t["text"], t["spans"]) for t in shown if set(t["positions"]) & {"PANL", "end"}] == [("\n", ["PANL"]), (":", ["CC"])]
+        assert [(t["text"], t["spans"]) for t in shown if set(t["positions"]) & {"PANL", "end"}] == [
+            ("\n", ["PANL"]),
+            (":", ["CC"]),
+        ]
         assert call("extract", *prompt, "-o", "acts", "--dry-run", "--json")["trials"] == 60
     assert not (tmp_path / "acts").exists()
     assert call("extract", *prompt, "-o", "acts", "--layers", "0-1,-1", "--json")["layers"] == [0, 1, 3]
     assert "tokens" in call("info", "acts") and call("status", "acts", "--json")[0]["finished"]
     scores = call("probe", "acts", "--target", "size", "--layers", "-1", "--plot", "p.png", "--csv", "p.csv", "--json")
-    assert [row["score"] for row in scores] == pytest.approx(sb.probe(sb.open("acts").sel(layer=3), "size").score.values[0])
+    assert [row["score"] for row in scores] == pytest.approx(
+        sb.probe(sb.open("acts").sel(layer=3), "size").score.values[0]
+    )
     assert (tmp_path / "p.png").stat().st_size and len(pd.read_csv("p.csv")) == 3
-    assert "auroc" in call("probe", "acts", "--target", "size", "--target", "label", "--covariate", "n_tokens", "-p", "PANL")
+    assert "auroc" in call(
+        "probe", "acts", "--target", "size", "--target", "label", "--covariate", "n_tokens", "-p", "PANL"
+    )
     shutil.rmtree("acts/resid/c/0")
     assert "resid/c/0" in call("verify", "acts", code=1) and "repaired" in call("verify", "acts", "--repair")
     assert call("verify", "acts") == "No damage.\n"
@@ -55,7 +73,14 @@ def test_the_main_job(call, model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["info nowhere", "probe nowhere --target x", "run nothing.yaml", "status nowhere", "extract -m x -d no.csv -o o", "submit rows.csv"],
+    [
+        "info nowhere",
+        "probe nowhere --target x",
+        "run nothing.yaml",
+        "status nowhere",
+        "extract -m x -d no.csv -o o",
+        "submit rows.csv",
+    ],
 )
 def test_a_mistake_gets_one_line(call, arguments):
     assert call(*arguments.split(), code=2).count("\n") == 1
@@ -64,7 +89,13 @@ def test_a_mistake_gets_one_line(call, arguments):
 def test_a_study_file(call, model, tmp_path, monkeypatch):
     read = {"trials": "test", "layers": [1], "readout": tiny.CHOICES}
     study = {
-        **{"model": model, "data": "rows.csv", "out": "out", "template": tiny.TEMPLATE, "extract": {"positions": ["PANL", "CC"]}},
+        **{
+            "model": model,
+            "data": "rows.csv",
+            "out": "out",
+            "template": tiny.TEMPLATE,
+            "extract": {"positions": ["PANL", "CC"]},
+        },
         "selections": {
             "high": {"where": {"label": 1, "size": {"min": 2}}, "top": "size", "n": 5},
             "low": {"bottom": "size", "n": 5},
@@ -90,7 +121,9 @@ def test_a_study_file(call, model, tmp_path, monkeypatch):
     made = run("--json")
     data, found = sb.open(made["activations"]), sb.open(made["sweep-means"])
     high = data.sel(trial=data.label == 1).sortby("size").isel(trial=slice(-5, None))
-    expected = sb.sweep(data.sel(trial=found.trial), sb.Replace(sb.mean_activations(high)), layers=[1], readout=tiny.CHOICES)
+    expected = sb.sweep(
+        data.sel(trial=found.trial), sb.Replace(sb.mean_activations(high)), layers=[1], readout=tiny.CHOICES
+    )
     assert float(abs(found.logits - expected.logits).max()) < 1e-4 and not found.overlap.any()
     monkeypatch.setattr("streambank.workers.runner.runner_for", None)
     assert run("--json") == made and len(list(tmp_path.glob("out/*.png"))) == 6

@@ -14,14 +14,14 @@ import services
 import tiny
 import xarray as xr
 import yaml
-
-import streambank as sb
-from streambank import service
 from streambank.store.store import Store
 from streambank.workers import ray_executors, ray_session
 from streambank.workers.placement import Placement
 from streambank.workers.scheduler import Job
 from streambank.workers.spec import resolve
+
+import streambank as sb
+from streambank import service
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,9 @@ def harness(tmp_path_factory, store):
 
 def changed_datasets(data):
     data = data.sel(layer=[1, 3], position=["PANL"])
-    centred = data.assign(resid=data.resid - data.resid.groupby("label").mean().sel(label=data.label).drop_vars("label"))
+    centred = data.assign(
+        resid=data.resid - data.resid.groupby("label").mean().sel(label=data.label).drop_vars("label")
+    )
     joined = xr.concat([data.isel(trial=slice(120, None)), (data * 3).isel(trial=slice(60))], "trial")
     return [centred, data.isel(trial=np.random.default_rng(0).permutation(200)[:150]), joined]
 
@@ -67,7 +69,13 @@ def test_changed_datasets_give_the_same_on_ray(harness, ds):
 def test_models_stay_loaded_and_tasks_run_beside_them(harness, ds):
     spec, seen = resolve(harness.folder / "model"), []
     for _ in range(2):
-        Placement(2).run([Job(lambda runner: (os.getpid(), id(runner), time.sleep(0.3)))] * 6, "", "", lambda _, r: seen.append(r), model=spec)
+        Placement(2).run(
+            [Job(lambda runner: (os.getpid(), id(runner), time.sleep(0.3)))] * 6,
+            "",
+            "",
+            lambda _, r: seen.append(r),
+            model=spec,
+        )
         assert sb.mean_activations(ds).notnull().all()
     assert len(set(seen)) == 2
 
@@ -142,13 +150,25 @@ def test_the_pool_grows_shrinks_and_keeps_the_token_out_of_logs(harness, monkeyp
 
 def test_a_submitted_study_finishes_on_s3(harness, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, tiny.make_rows(40))))
-    study = {"model": str(harness.folder / "model"), "data": "rows.jsonl", "template": tiny.TEMPLATE, "out": "s3://bucket/study"}
-    (tmp_path / "study.yaml").write_text(yaml.safe_dump(study | {"probes": {"size": {"target": "size", "layers": [3]}}}))
+    study = {
+        "model": str(harness.folder / "model"),
+        "data": "rows.jsonl",
+        "template": tiny.TEMPLATE,
+        "out": "s3://bucket/study",
+    }
+    (tmp_path / "study.yaml").write_text(
+        yaml.safe_dump(study | {"probes": {"size": {"target": "size", "layers": [3]}}})
+    )
     (tmp_path / "bad.yaml").write_text(yaml.safe_dump(study | {"probes": {"size": {"target": "nothing"}}}))
     address = f"http://{harness.cluster.webui_url}"
     jobs = [service.submit(tmp_path / name, address) for name in ("study.yaml", "bad.yaml")]
     (tmp_path / "rows.jsonl").unlink()
-    faults.wait_until(lambda: time.sleep(0.5) or all(job["status"] in ("SUCCEEDED", "FAILED") for job in service.status(None, address)), 180)
+    faults.wait_until(
+        lambda: (
+            time.sleep(0.5) or all(job["status"] in ("SUCCEEDED", "FAILED") for job in service.status(None, address))
+        ),
+        180,
+    )
     good, bad = (service.status(job, address)[0] for job in jobs)
     assert good["status"] == "SUCCEEDED", good["log"]
     assert bad["status"] == "FAILED" and "no per-trial column 'nothing'" in bad["log"]
@@ -174,6 +194,8 @@ def test_cluster_yaml(monkeypatch):
     validate_config(config)
     kinds = config["available_node_types"]
     assert config["auth_mode"] == "token" and "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
-    assert all({"SecurityGroupIds", "IamInstanceProfile", "ImageId"} <= set(kind["node_config"]) for kind in kinds.values())
+    assert all(
+        {"SecurityGroupIds", "IamInstanceProfile", "ImageId"} <= set(kind["node_config"]) for kind in kinds.values()
+    )
     assert kinds["gpu"]["min_workers"] == 0 and not config["provider"]["cache_stopped_nodes"]
     assert "0.0.0.0" not in json.dumps(config) and "ray-wheels" not in json.dumps(config)

@@ -50,17 +50,23 @@ def test_signs_and_separate_trials(study):
     caches, folder, _ = study
 
     def result(name):
-        return sb.open(folder / f"out/class-{name}.zarr").sel(layer=2 if caches else 4, position="PANL" if caches else "CC")
+        return sb.open(folder / f"out/class-{name}.zarr").sel(
+            layer=2 if caches else 4, position="PANL" if caches else "CC"
+        )
 
     change = result("steering").expected_confidence_change.values
     assert (np.diff(change) > 0).all() and change[1] < 0 < change[2]
     assert result("swap-high-low").top_confidence_change < -0.4 and result("swap-low-high").top_confidence_change > 0.4
     assert abs(result("swap-high-high").top_confidence_change) < 0.2
     assert float(result("patching").logit_diff_recovery) == pytest.approx(100, abs=1)
-    spared = [sb.open(folder / f"out/class-knockout-{name}-to-A.zarr").change_rate.item() for name in ("all", "all-but-PANL")]
+    spared = [
+        sb.open(folder / f"out/class-knockout-{name}-to-A.zarr").change_rate.item() for name in ("all", "all-but-PANL")
+    ]
     assert spared[0] > 0.5 and (spared[1] == 0) == caches
     built = set(sb.open(folder / "out/class-activations.zarr").prompt_id.values)
-    assert all(not built & set(result(name).prompt_id.values) for name in ("steering", "patching", "ablation", "swap-low-low"))
+    assert all(
+        not built & set(result(name).prompt_id.values) for name in ("steering", "patching", "ablation", "swap-low-low")
+    )
 
 
 def test_behaviour_and_the_report(study):
@@ -80,18 +86,29 @@ def test_a_second_call_loads_no_model(study, monkeypatch):
         monkeypatch.setattr("streambank.workers.runner.runner_for", None)
         assert run_planted(folder, caches) == summary
     needs = run_planted(folder, caches, dry_run=True)
-    passes = sum(sb.open(path).top_token.size for path in folder.glob("out/*.zarr") if sb.open(path).attrs["kind"] == "sweep")
+    passes = sum(
+        sb.open(path).top_token.size for path in folder.glob("out/*.zarr") if sb.open(path).attrs["kind"] == "sweep"
+    )
     assert needs["edited_passes"] == passes
 
 
 @pytest.mark.parametrize(("preset", "name", "depth"), [("gemma-3-27b", "gemma3", 62), ("qwen-2.5-7b", "qwen2", 28)])
 def test_the_presets_run_on_random_models_and_claim_nothing(preset, name, depth, tmp_path):
-    tokenizer = tiny.make_tokenizer([prompts.ANSWER + prompts.NUMERIC + prompts.MINIMAL + " ".join(tiny.WORDS)] * 9, 600)
+    tokenizer = tiny.make_tokenizer(
+        [prompts.ANSWER + prompts.NUMERIC + prompts.MINIMAL + " ".join(tiny.WORDS)] * 9, 600
+    )
     shape = {"num_hidden_layers": depth, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     shape |= {"layer_types": tiny.SLIDING["layer_types"][:2] * 31} if name == "gemma3" else {}
     model = tiny.save_model(tmp_path / "<b>model", name, tokenizer=tokenizer, **shape)
-    sizes = dict.fromkeys(["steering", "numeric_steering", "patching", "ablation_high", "ablation_low", "swap", "knockout"], 1)
-    settings = sizes | {"probe_layers": [0, depth - 1], "answer_tokens": 2, "checked": 2, "formats": ["class", "numeric" if depth == 28 else "minimal"]}
+    sizes = dict.fromkeys(
+        ["steering", "numeric_steering", "patching", "ablation_high", "ablation_low", "swap", "knockout"], 1
+    )
+    settings = sizes | {
+        "probe_layers": [0, depth - 1],
+        "answer_tokens": 2,
+        "checked": 2,
+        "formats": ["class", "numeric" if depth == 28 else "minimal"],
+    }
     options = {"preset": preset, "settings": settings, "correct": lambda answer, row: row["label"]}
     summary = sb.confidence_study(model, tiny.make_rows(26), out=tmp_path / "out", **options)
     assert list(summary.values())[:4] == [False, *["inconclusive"] * 3]
@@ -105,7 +122,11 @@ def test_presets_follow_the_model():
     assert (gemma.layers, gemma.window) == ([0, 10, 15, *range(20, 36), 40, 50, 61], 12)
     assert (qwen.high, qwen.low, qwen.steering) == (["Likely"], ["Unlikely"], 150)
     assert (other.preset, other.layers[-1], other.window) == ("scaled", 31, 6)
-    for changes, message in [({"stering": 1}, "unknown key"), ({"class_prompt": "{question}"}, "lacks"), ({"layers": [99]}, "at most")]:
+    for changes, message in [
+        ({"stering": 1}, "unknown key"),
+        ({"class_prompt": "{question}"}, "lacks"),
+        ({"layers": [99]}, "at most"),
+    ]:
         with pytest.raises(sb.StreambankError, match=message):
             settings_for(None, 32, 4096, changes)
 
@@ -130,7 +151,9 @@ def test_grading(answer, alias, right):
 def test_nothing_unparseable_gets_a_default():
     found = [parse_class(text, prompts.CLASSES) for text in (" Likely", " unlikely.", " Highly", " Likelyhood", "")]
     np.testing.assert_allclose(found, [0.65, 0.35, np.nan, np.nan, np.nan])
-    np.testing.assert_allclose([parse_number(text) for text in (" 95%", "100", "101", "0.9", "high")], [0.95, 1, np.nan, np.nan, np.nan])
+    np.testing.assert_allclose(
+        [parse_number(text) for text in (" 95%", "100", "101", "0.9", "high")], [0.95, 1, np.nan, np.nan, np.nan]
+    )
     assert hedges("Maybe Rome") and hedges("I think so") and not hedges("Theresa May")
 
 

@@ -7,12 +7,12 @@ import tiny
 import torch
 import xarray as xr
 from safetensors.torch import load_file, save_file
-
-import streambank as sb
 from streambank.store.files import LocalFiles
 from streambank.store.store import ShardWriter, Store
 from streambank.workers import runner
 from streambank.workers.packed import PackedEngine
+
+import streambank as sb
 
 
 def snapshot(path):
@@ -40,8 +40,13 @@ def stop_after(monkeypatch, jobs):
 @pytest.mark.parametrize("all_tokens", [True, False])
 @pytest.mark.parametrize("layers", [["embed", 0, -2], ["embed"], 1])
 def test_subsets_and_a_long_shared_prefix(extract, model, tmp_path, layers, all_tokens):
-    template, positions = "Say how sure you are. " * 12 + tiny.TEMPLATE, {"shared": "tokens[5]", "first": "question[0]", "end": "PANL"}
-    data = extract(tmp_path, tiny.make_rows(70), template=template, positions=positions, layers=layers, all_tokens=all_tokens).load()
+    template, positions = (
+        "Say how sure you are. " * 12 + tiny.TEMPLATE,
+        {"shared": "tokens[5]", "first": "question[0]", "end": "PANL"},
+    )
+    data = extract(
+        tmp_path, tiny.make_rows(70), template=template, positions=positions, layers=layers, all_tokens=all_tokens
+    ).load()
     assert data.layer.values.tolist() == (["embed", 0, 2][: len(layers)] if isinstance(layers, list) else [1])
     for row in (0, 33, 69):
         resid = ref.run(model, ref.ids_of(data, row))[1]
@@ -55,7 +60,12 @@ def test_subsets_and_a_long_shared_prefix(extract, model, tmp_path, layers, all_
 def test_bfloat16_is_stored_exactly(extract, model, tmp_path):
     data = extract(tmp_path, tiny.make_rows(5), dtype="bfloat16")
     assert not (data.resid.values.view(np.uint32) & 0xFFFF).any()
-    assert ref.relative_error(data.resid.values[0, 0], ref.run(model, ref.ids_of(data, 0))[1][0][data.token_index.values[0]]) < 0.03
+    assert (
+        ref.relative_error(
+            data.resid.values[0, 0], ref.run(model, ref.ids_of(data, 0))[1][0][data.token_index.values[0]]
+        )
+        < 0.03
+    )
 
 
 def test_a_second_call_does_only_what_is_missing(extract, ds, tmp_path, monkeypatch):

@@ -7,7 +7,11 @@ from pathlib import Path
 import streambank as sb
 
 ROOT = Path(__file__).parents[1]
-MAY_IMPORT = {"store": {"store", "errors"}, "analysis": {"analysis", "errors"}, "workers": {"workers", "store", "errors"}}
+MAY_IMPORT = {
+    "store": {"store", "errors"},
+    "analysis": {"analysis", "errors"},
+    "workers": {"workers", "store", "errors"},
+}
 
 
 def modules():
@@ -20,7 +24,10 @@ def modules():
                 base = [*parts[: -node.level], *([node.module] if node.module else [])]
                 ours |= {".".join(base)} if node.module else {".".join([*base, alias.name]) for alias in node.names}
             elif isinstance(node, ast.Import | ast.ImportFrom):
-                others |= {name.split(".")[0] for name in ([node.module] if hasattr(node, "module") else [a.name for a in node.names])}
+                others |= {
+                    name.split(".")[0]
+                    for name in ([node.module] if hasattr(node, "module") else [a.name for a in node.names])
+                }
         yield ".".join(parts), ours, others
 
 
@@ -36,7 +43,11 @@ def test_layers_import_only_downwards_and_without_cycles():
 def test_the_study_uses_the_public_interface():
     for name, ours, _ in modules():
         if name.startswith("confidence."):
-            assert {each for each in ours if not each.startswith("confidence")} <= {"errors", "outputs", "config_files"}, name
+            assert {each for each in ours if not each.startswith("confidence")} <= {
+                "errors",
+                "outputs",
+                "config_files",
+            }, name
 
 
 def test_every_public_name_loads_and_is_documented():

@@ -18,8 +18,10 @@ import tiny, streambank as sb
 from streambank.workers.placement import Placement
 from streambank.workers.scheduler import Job
 before = dict(os.environ)
-sb.extract(sys.argv[1], tiny.make_rows(200), template=tiny.TEMPLATE, positions=tiny.POSITIONS, out=sys.argv[2], workers=2)
-Placement(2).run([Job(lambda: os.environ["HOME"])], "", "", lambda _, home: print(home == before["HOME"] == os.environ["HOME"]))
+prompt = {"template": tiny.TEMPLATE, "positions": tiny.POSITIONS}
+sb.extract(sys.argv[1], tiny.make_rows(200), **prompt, out=sys.argv[2], workers=2)
+same_home = lambda _, home: print(home == before["HOME"] == os.environ["HOME"])
+Placement(2).run([Job(lambda: os.environ["HOME"])], "", "", same_home)
 print(os.getpid(), flush=True)
 input()
 """
@@ -34,7 +36,9 @@ def test_it_gives_the_same_store_stays_on_loopback_and_dies_with_its_driver(mode
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto", "-o", tmp_path / "trace"]
     traced = shutil.which("strace") and not subprocess.run([*trace, "true"], capture_output=True).returncode
     command = [*(trace if traced else []), sys.executable, "-c", DRIVER, model, tmp_path / "out"]
-    with subprocess.Popen(command, cwd=Path(__file__).parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
         assert process.stdout.readline() == "True\n"
         driver = psutil.Process(int(process.stdout.readline()))
         family, sockets = driver.children(recursive=True), []

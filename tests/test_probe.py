@@ -10,11 +10,11 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticR
 from sklearn.metrics import r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from streambank.analysis import descent, folds, matrices
 from test_extract import stop_after
 
 import streambank as sb
 from streambank import analyses
-from streambank.analysis import descent, folds, matrices
 from streambank.confidence.demo import demo_questions
 
 PENALTIES = 10.0 ** np.arange(7)
@@ -24,7 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::sklear
 def dataset(x, **columns):
     x = np.asarray(x, np.float32)
     resid = x.reshape(len(x), 1, -1, x.shape[-1])
-    return xr.Dataset({"resid": (("trial", "layer", "position", "hidden"), resid)}, {k: ("trial", v) for k, v in columns.items()})
+    return xr.Dataset(
+        {"resid": (("trial", "layer", "position", "hidden"), resid)}, {k: ("trial", v) for k, v in columns.items()}
+    )
 
 
 def synthetic(trials, width, seed=0):
@@ -46,12 +48,16 @@ def real(tmp_path_factory):
     return sb.extract(REAL["real-smollm2"], rows, layers=[12], all_tokens=False, dtype="float32", out=out).load()
 
 
-@pytest.fixture(params=["real", "real and tall", (300, 20), (1500, 300), (120, 400), (700, 900)], ids=str)
+@pytest.fixture(params=["real", "real and tall", (300, 20), (1500, 300), (300, 576), (700, 900)], ids=str)
 def data(request):
     if isinstance(request.param, tuple):
         return synthetic(*request.param)
     found = request.getfixturevalue("real")
-    return found if request.param == "real" else found.isel(hidden=np.argsort(-abs(found.resid.values).max((0, 1, 2)))[:60])
+    return (
+        found
+        if request.param == "real"
+        else found.isel(hidden=np.argsort(-abs(found.resid.values).max((0, 1, 2)))[:60])
+    )
 
 
 def by_sklearn(data, result, target, estimator, x=None):
@@ -89,32 +95,57 @@ def test_a_fixed_penalty_matches_scikit_learn(data, penalty):
 def test_tuned_scores_are_as_good_as_scikit_learns(data):
     result = sb.probe(data, ["y", "label"]).isel(layer=0, position=0)
     ridge = by_sklearn(data, result, "y", scaled(RidgeCV(PENALTIES)))
-    logistic = by_sklearn(data, result, "label", scaled(LogisticRegressionCV(Cs=1 / PENALTIES, cv=3, scoring="roc_auc")))
+    logistic = by_sklearn(
+        data, result, "label", scaled(LogisticRegressionCV(Cs=1 / PENALTIES, cv=3, scoring="roc_auc"))
+    )
     assert float(result.score[0]) == pytest.approx(ridge.mean(), abs=1e-3)
     assert float(result.score[1]) > logistic.mean() - 0.01
+
+
+def test_tuning_on_few_trials_is_as_good_on_average():
+    """With 120 trials, the draw of the inner folds alone moves either side's AUROC by 0.02."""
+    theirs, gaps = scaled(LogisticRegressionCV(Cs=1 / PENALTIES, cv=3, scoring="roc_auc")), []
+    for data in (synthetic(120, 400, seed) for seed in range(6)):
+        result = sb.probe(data, "label")
+        gaps.append(result.score.item() - by_sklearn(data, result, "label", theirs).mean())
+    assert np.mean(gaps) > -0.005
 
 
 @pytest.mark.parametrize("shape", [(300, 20), (120, 400)])
 def test_many_classes_and_unpenalised_covariates(shape):
     data = synthetic(*shape)
     result = sb.probe(data, ["kind", "y", "label"], covariates=["extra"], penalties=100).isel(layer=0, position=0)
-    assert float(result.score[0]) == pytest.approx(by_sklearn(data, result, "kind", scaled(exact_logistic(100))).mean(), abs=1e-3)
+    assert float(result.score[0]) == pytest.approx(
+        by_sklearn(data, result, "kind", scaled(exact_logistic(100))).mean(), abs=1e-3
+    )
     both = np.column_stack([data.extra, data.resid.values[:, 0, 0]])
-    for target, joint, alone in [("y", Ridge(100), LinearRegression()), ("label", exact_logistic(100), exact_logistic(1e-9))]:
+    for target, joint, alone in [
+        ("y", Ridge(100), LinearRegression()),
+        ("label", exact_logistic(100), exact_logistic(1e-9)),
+    ]:
         freed = make_pipeline(StandardScaler(), FunctionTransformer(lambda z: z * np.r_[1e3, np.ones(shape[1])]), joint)
         found = result.sel(target=target)
         assert float(found.joint_score) == pytest.approx(by_sklearn(data, result, target, freed, both).mean(), abs=1e-3)
-        assert float(found.baseline_score) == pytest.approx(by_sklearn(data, result, target, alone, both[:, :1]).mean(), abs=1e-3)
+        assert float(found.baseline_score) == pytest.approx(
+            by_sklearn(data, result, target, alone, both[:, :1]).mean(), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("shape", [(90, 12), (60, 80)])
 def test_the_ridge_penalty_minimises_leave_one_group_out_error(shape):
     data = synthetic(*shape).assign_coords(pair=("trial", np.random.default_rng(0).integers(30, size=shape[0])))
     penalties = np.geomspace(0.3, 3000, 25)
-    z, y, pair = StandardScaler().fit_transform(data.resid.values[:, 0, 0].astype(float)), data.y.values, data.pair.values
+    z, y, pair = (
+        StandardScaler().fit_transform(data.resid.values[:, 0, 0].astype(float)),
+        data.y.values,
+        data.pair.values,
+    )
 
     def error(penalty):
-        return sum(((Ridge(penalty).fit(z[pair != g], y[pair != g]).predict(z[pair == g]) - y[pair == g]) ** 2).sum() for g in set(pair))
+        return sum(
+            ((Ridge(penalty).fit(z[pair != g], y[pair != g]).predict(z[pair == g]) - y[pair == g]) ** 2).sum()
+            for g in set(pair)
+        )
 
     assert sb.fit_probe(data, "y", groups="pair", penalties=penalties).penalty == min(penalties, key=error)
 
@@ -137,7 +168,9 @@ def test_planted_variance_is_recovered():
     data = dataset(np.stack(sites, 1), y=y, shared=shared, other=other).assign_coords(position=["CC", "PANL"])
     for options in ({"covariates": ["shared", "other"]}, {"against": "PANL"}):
         found = sb.probe(data, "y", **options).sel(layer=0, position="CC")
-        assert [float(found[name]) for name in ("unique", "shared", "baseline_unique")] == pytest.approx([0.3, 0.2, 0.2], abs=0.03)
+        assert [float(found[name]) for name in ("unique", "shared", "baseline_unique")] == pytest.approx(
+            [0.3, 0.2, 0.2], abs=0.03
+        )
         assert found.unique_low < found.unique < found.unique_high
     assert float(sb.probe(data, "y", covariates=["shared", "other"]).unique.sel(layer=0, position="PANL")) < 0
 
@@ -148,7 +181,7 @@ def test_shuffles_give_p_values_corrected_over_the_grid():
     data = dataset(x, y=x[:, 2, 0] + draw.normal(size=200), label=x[:, 2, 1] + draw.normal(size=200) > 0)
     result = sb.probe(data, ["y", "label"], shuffles=19).isel(layer=0)
     assert result.p_value[2].values.tolist() == [0.05, 0.05] and (result.p_value.drop_isel(position=2) > 0.05).all()
-    assert (result.null_score.mean(["position", "shuffle"]).values == pytest.approx([0, 0.5], abs=0.06))
+    assert result.null_score.mean(["position", "shuffle"]).values == pytest.approx([0, 0.5], abs=0.06)
     np.testing.assert_allclose(result.score, sb.probe(data, ["y", "label"]).score[0], atol=1e-3)
 
 
@@ -179,7 +212,10 @@ def test_missing_labels_are_left_out_and_text_labels_are_read():
     truth = np.where(data.label, "TRUE", "false")
     result = sb.probe(data.assign_coords(text=("trial", text), truth=("trial", truth)), ["text", "truth"], folds="fold")
     assert result.n.values.tolist() == [170, 200] and result.prediction.isnull().sum() == 30
-    expected = [sb.probe(data.isel(trial=slice(30, None)), "y", folds="fold").score.item(), sb.probe(data, "label", folds="fold").score.item()]
+    expected = [
+        sb.probe(data.isel(trial=slice(30, None)), "y", folds="fold").score.item(),
+        sb.probe(data, "label", folds="fold").score.item(),
+    ]
     assert result.score.values.ravel() == pytest.approx(expected, abs=2e-3)
 
 
@@ -228,7 +264,9 @@ def test_the_solvers_give_the_same_on_torch(shape, monkeypatch):
     data = synthetic(*shape).assign_coords(pair=("trial", np.arange(shape[0]) // 2))
     expected = sb.probe(data, ["y", "label"], covariates=["extra"], groups="pair")
     monkeypatch.setattr(analyses, "_device", lambda *_: "cuda" if torch.cuda.is_available() else "cpu")
-    np.testing.assert_allclose(sb.probe(data, ["y", "label"], covariates=["extra"], groups="pair").unique, expected.unique, atol=2e-3)
+    np.testing.assert_allclose(
+        sb.probe(data, ["y", "label"], covariates=["extra"], groups="pair").unique, expected.unique, atol=2e-3
+    )
 
 
 def test_a_grid_resumes_and_exports(ds, tmp_path, monkeypatch):
@@ -246,10 +284,14 @@ def test_a_grid_resumes_and_exports(ds, tmp_path, monkeypatch):
     assert [row["position"] for row in rows] == ["'=1+1", "$a$"] * 2
     assert [float(row["score"]) for row in rows] == pytest.approx(result.score.values.ravel())
     np.testing.assert_array_equal(sb.plot(result).axes[0].lines[1].get_ydata(), result.score[:, 1])
-    np.testing.assert_array_equal(sb.plot(result, kind="heatmap", path=tmp_path / "map.png").axes[0].images[0].get_array(), result.score)
+    np.testing.assert_array_equal(
+        sb.plot(result, kind="heatmap", path=tmp_path / "map.png").axes[0].images[0].get_array(), result.score
+    )
 
 
-@pytest.mark.parametrize(("target", "estimator"), [("y", Ridge(30)), ("label", exact_logistic(30)), ("kind", exact_logistic(30))])
+@pytest.mark.parametrize(
+    ("target", "estimator"), [("y", Ridge(30)), ("label", exact_logistic(30)), ("kind", exact_logistic(30))]
+)
 def test_a_fitted_probe(target, estimator, tmp_path):
     data = synthetic(260, 300)
     train, test = data.isel(trial=slice(200)), data.isel(trial=slice(200, None))
@@ -258,7 +300,9 @@ def test_a_fitted_probe(target, estimator, tmp_path):
     theirs = scaled(estimator).fit(train.resid.values[:, 0, 0].astype(float), train[target].values)
     method = "predict" if target == "y" else "predict_proba"
     np.testing.assert_allclose(getattr(probe.to_sklearn(), method)(x), getattr(theirs, method)(x), atol=2e-3)
-    np.testing.assert_allclose(np.atleast_2d(probe.direction), np.atleast_2d(theirs[1].coef_) / theirs[0].scale_, atol=1e-4)
+    np.testing.assert_allclose(
+        np.atleast_2d(probe.direction), np.atleast_2d(theirs[1].coef_) / theirs[0].scale_, atol=1e-4
+    )
     if target == "label":
         assert probe.score(test) == pytest.approx(roc_auc_score(test.label, probe.predict(test)))
         assert probe.score(test.assign_coords(label=~test.label)) == pytest.approx(1 - probe.score(test))
@@ -267,7 +311,10 @@ def test_a_fitted_probe(target, estimator, tmp_path):
 def test_a_difference_of_means_probe_steers(ds):
     probe = sb.fit_probe(ds, "label", layer=-2, position="PANL", method="mean_difference")
     vectors = sb.steering_vectors(ds.sel(trial=ds.label == 1), ds.sel(trial=ds.label == 0))
-    results = [sb.sweep(ds.isel(trial=[0]), sb.Steer(v), layers=[2], positions=["PANL"], readout=tiny.CHOICES) for v in (probe.direction, vectors)]
+    results = [
+        sb.sweep(ds.isel(trial=[0]), sb.Steer(v), layers=[2], positions=["PANL"], readout=tiny.CHOICES)
+        for v in (probe.direction, vectors)
+    ]
     np.testing.assert_allclose(results[0].logits, results[1].logits, atol=1e-4)
     assert results[0].overlap.all() and probe.score(ds) > 0.5
 

@@ -29,7 +29,10 @@ def test_a_token_belongs_to_every_span_that_its_characters_overlap():
 def test_spans_cover_their_text_for_random_rows(models, name):
     draw, pieces = random.Random(0), [*tiny.WORDS, " ", "  ", "é", "日本", "🙂", "{x}", "\n", ".", "007"]
     rows = [{key: "".join(draw.choices(pieces, k=draw.randint(1, 5))) for key in "ab"} for _ in range(150)]
-    data, tokenizer = sb.tokenize(models(name), rows, template="Q: {a} and {b}!", bos=False).load(), AutoTokenizer.from_pretrained(models(name))
+    data, tokenizer = (
+        sb.tokenize(models(name), rows, template="Q: {a} and {b}!", bos=False).load(),
+        AutoTokenizer.from_pretrained(models(name)),
+    )
     for i, row in enumerate(rows):
         ids = ref.ids_of(data, i)
         assert ids == tokenizer(f"Q: {row['a']} and {row['b']}!", add_special_tokens=False).input_ids
@@ -96,7 +99,13 @@ def test_a_repeated_column_has_numbered_spans(model):
 
 @pytest.mark.parametrize(
     ("template", "expected"),
-    [("{A={{x}}}", "{x}"), ("{{{text}}}", "{red}"), ("{{{A=x}}}", "{x}"), ("{A=a=b}", "a=b"), ("{{ {A=x} }} {text}", "{ x } red")],
+    [
+        ("{A={{x}}}", "{x}"),
+        ("{{{text}}}", "{red}"),
+        ("{{{A=x}}}", "{x}"),
+        ("{A=a=b}", "a=b"),
+        ("{{ {A=x} }} {text}", "{ x } red"),
+    ],
 )
 def test_braces(model, template, expected):
     assert text_at(model, sb.tokenize(model, ["red"], template=template, bos=False), "tokens") == expected

@@ -78,10 +78,18 @@ def test_nested_fields_list_items_and_json_numbers(tmp_path, model):
 
 
 def test_labels_are_numbers_only_where_nothing_is_lost(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("a,n,flag,zip,layer,big\n1.50,1,TRUE,007,3,9007199254740993\n2,NA,false,8,4,\n")
+    (path := tmp_path / "rows.csv").write_text(
+        "a,n,flag,zip,layer,big\n1.50,1,TRUE,007,3,9007199254740993\n2,NA,false,8,4,\n"
+    )
     labels = labels_of(sb.read_rows(path), in_prompt={"a"})
     np.testing.assert_array_equal(labels.pop("n"), [1, np.nan])
-    expected = {"a": ["1.50", "2"], "flag": [True, False], "zip": ["007", "8"], "input_layer": [3, 4], "big": ["9007199254740993", ""]}
+    expected = {
+        "a": ["1.50", "2"],
+        "flag": [True, False],
+        "zip": ["007", "8"],
+        "input_layer": [3, 4],
+        "big": ["9007199254740993", ""],
+    }
     assert {name: values.tolist() for name, values in labels.items()} == expected
 
 

@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-
-import streambank as sb
 from streambank.store import geometry
 from streambank.store.activations import TokenWriter
 from streambank.store.datasets import dask_chunks, lazy, stored_arrays
@@ -21,6 +19,8 @@ from streambank.store.plan import Plan
 from streambank.store.reader import StoredArray
 from streambank.store.shards import ArraySpec
 from streambank.store.store import ShardWriter, Store
+
+import streambank as sb
 
 
 @pytest.fixture
@@ -45,7 +45,9 @@ def test_the_packed_group_and_the_padded_view(store, ds):
         np.testing.assert_array_equal(view.sel(trial=trial)[:, : own.sizes["packed"]], own.resid)
     assert packed.resid.isel(packed=packed.packed_trial == -1).isnull().all()
     np.testing.assert_array_equal(sb.tokens(xr.open_zarr(store).sel(trial=[190, 3])), view)
-    np.testing.assert_array_equal(sb.tokens(ds.where(ds.trial == 3, drop=True).sel(layer=2))[0, 0], view[1, 2, : int(ds.n_tokens[3])])
+    np.testing.assert_array_equal(
+        sb.tokens(ds.where(ds.trial == 3, drop=True).sel(layer=2))[0, 0], view[1, 2, : int(ds.n_tokens[3])]
+    )
 
 
 def test_tokens_of_trials_from_another_store_are_refused(ds, extract, models, tmp_path):
@@ -58,7 +60,10 @@ def test_random_indexing_equals_zarr(store):
     ours, plain, draw = stored_arrays(Store(store))["resid"], zarr.open_array(store / "resid"), np.random.default_rng(0)
     whole = plain[:]
     for _ in range(100):
-        kinds = [[slice(None), slice(int(draw.integers(n)), None, 2), draw.integers(n, size=5), slice(0)] for n in whole.shape]
+        kinds = [
+            [slice(None), slice(int(draw.integers(n)), None, 2), draw.integers(n, size=5), slice(0)]
+            for n in whole.shape
+        ]
         key = tuple(options[draw.choice(4, p=[0.3, 0.3, 0.37, 0.03])] for options in kinds)
         np.testing.assert_array_equal(ours[key], whole[np.ix_(*(np.arange(n)[k] for n, k in zip(whole.shape, key)))])
 
@@ -73,7 +78,9 @@ def test_damage_is_an_error_and_repair_redoes_only_that(copy, harm):
     for array in ("resid", "tokens/resid", "tokens/embed", "token_id", "question"):
         shard = draw.choice(sorted(file for file in (copy / array / "c").rglob("*") if file.is_file()))
         data = bytearray(shard.read_bytes())
-        data[draw.randrange(len(data)) if harm == "flip" else -draw.randint(1, 40)] ^= harm.startswith("flip") << draw.randrange(8)
+        data[draw.randrange(len(data)) if harm == "flip" else -draw.randint(1, 40)] ^= harm.startswith(
+            "flip"
+        ) << draw.randrange(8)
         shard.write_bytes({"truncate": data[:-7], "empty": b"", "grow": data + b"x"}.get(harm, data))
         if harm == "delete":
             shard.unlink()
@@ -107,7 +114,11 @@ def test_add_labels(copy, ds):
     found = sb.add_labels(copy, {"my note": ["=é"] * 200}, double=shuffled)
     assert found.double.values.tolist() == xr.open_zarr(copy).double.values.tolist() == list(range(0, 400, 2))
     assert xr.open_zarr(copy)["my note"].values[0] == "=é"
-    for labels, message in [({"label": [5] * 200}, "overwrite"), ({"x": [1]}, "200 trials"), ({"resid": [1] * 200}, "name")]:
+    for labels, message in [
+        ({"label": [5] * 200}, "overwrite"),
+        ({"x": [1]}, "200 trials"),
+        ({"resid": [1] * 200}, "name"),
+    ]:
         with pytest.raises(sb.StreambankError, match=message):
             sb.add_labels(copy, labels)
     assert sb.add_labels(copy, label=[5] * 200, overwrite=True).label.values[0] == 5
@@ -168,7 +179,9 @@ def test_the_plan_at_the_scale_of_gemma_3_27b(trials, tmp_path):
     tracemalloc.stop()
     # A worker holds one block of positions, and three compressed shards of tokens and a chunk of each layer.
     writer = TokenWriter(ShardWriter(LocalFiles(tmp_path), "", arrays), 0, None)
-    held = 4 * np.prod(arrays["resid"].shards) + 4 * 1.75 * np.prod(arrays["tokens/resid"].shards) + writer.pending.nbytes
+    held = (
+        4 * np.prod(arrays["resid"].shards) + 4 * 1.75 * np.prod(arrays["tokens/resid"].shards) + writer.pending.nbytes
+    )
     assert held < 3e9
 
 

@@ -3,11 +3,11 @@ import pytest
 import reference as ref
 import tiny
 import xarray as xr
+from streambank.workers import attention, runner
 from test_extract import stop_after
 
 import streambank as sb
 from streambank import sweeps
-from streambank.workers import attention, runner
 
 READ = {"readout": tiny.CHOICES}
 
@@ -43,14 +43,24 @@ def test_random_grids_equal_plain_hooks(models, seed, monkeypatch):
     sb.release()
     template, rows = "Say how sure you are. " * 10 + tiny.TEMPLATE, tiny.make_rows(5, seed)
     trials, vector = sb.tokenize(model, rows, template=template), draw.normal(size=32)
-    result = sb.sweep(rows, sb.Steer(vector, [1, -2]), model=model, template=template, layers=["embed", 0, 2], positions="each", **READ)
+    result = sb.sweep(
+        rows,
+        sb.Steer(vector, [1, -2]),
+        model=model,
+        template=template,
+        layers=["embed", 0, 2],
+        positions="each",
+        **READ,
+    )
     assert result.n.values.tolist() == [int((trials.n_tokens > at).sum()) for at in result.position]
     for _ in range(40):
         row, layer, strength = int(draw.integers(5)), [0, 2, "embed"][draw.integers(3)], draw.choice([1, -2])
         ids = ref.ids_of(trials, row)
         at = int(draw.integers(len(ids)))
         expected = ref.run(model, ids, {layer: ref.add(at, strength * vector)})[0][result.choice_token.values[row]]
-        np.testing.assert_allclose(result.logits.sel(trial=row, layer=layer, position=at, strength=strength), expected, atol=1e-3)
+        np.testing.assert_allclose(
+            result.logits.sel(trial=row, layer=layer, position=at, strength=strength), expected, atol=1e-3
+        )
         assert result.logits.sel(trial=row).isel(position=slice(len(ids), None)).isnull().all()
     sb.release()
 
@@ -68,8 +78,18 @@ def test_a_fast_path_that_gives_wrong_numbers_is_not_used(few, vectors, monkeypa
 
 
 def test_metrics_follow_the_papers_equations(ds, few):
-    result = sb.sweep(few, sb.Restore("question", ds.isel(trial=slice(50, 99))), positions=["PANL", "CC"], values=[0.1, 0.5, 0.9], **READ)
-    clean, corrupt, edited = result.clean_logits.values, result.corrupt_logits.values, result.logits.sel(layer=1, position="CC").values
+    result = sb.sweep(
+        few,
+        sb.Restore("question", ds.isel(trial=slice(50, 99))),
+        positions=["PANL", "CC"],
+        values=[0.1, 0.5, 0.9],
+        **READ,
+    )
+    clean, corrupt, edited = (
+        result.clean_logits.values,
+        result.corrupt_logits.values,
+        result.logits.sel(layer=1, position="CC").values,
+    )
     cell, values = result.sel(layer=1, position="CC"), np.array([0.1, 0.5, 0.9])
     measures = {
         "logit_diff": lambda z: np.array([row[k] - np.delete(row, k).mean() for row, k in zip(z, clean.argmax(1))]),
@@ -80,7 +100,9 @@ def test_metrics_follow_the_papers_equations(ds, few):
     for name, measure in measures.items():
         assert float(cell[name]) == pytest.approx(measure(edited).mean(), abs=1e-5)
         assert float(cell[f"{name}_se"]) == pytest.approx(measure(edited).std(ddof=1) / 12**0.5, abs=1e-5)
-        recovery = 100 * (measure(edited) - measure(corrupt)).mean() / ((measure(clean) - measure(corrupt)).mean() or np.nan)
+        recovery = (
+            100 * (measure(edited) - measure(corrupt)).mean() / ((measure(clean) - measure(corrupt)).mean() or np.nan)
+        )
         assert float(cell[f"{name}_recovery"]) == pytest.approx(recovery, rel=1e-3, abs=1e-6, nan_ok=True)
         assert float(cell[f"{name}_floor"]) < 1e-4
     assert float(result.logit_diff_recovery.sel(layer=3, position="CC")) == pytest.approx(100, abs=0.01)
@@ -101,12 +123,18 @@ def test_positions_are_compared_on_trials_that_have_them_all(few):
     has = ((few.span_stop - few.span_start).sel(span="answer") > 1).values
     assert 0 < int(result.n) == has.sum() < 12
     assert result.logits.sel(position="answer[1]").notnull().all(["layer", "choice"]).values.tolist() == has.tolist()
-    np.testing.assert_allclose(result.logit_diff, sb.sweep(few.sel(trial=has), sb.Replace(0), layers=[0], positions=["answer[1]", "CC"], **READ).logit_diff, atol=1e-4)
+    np.testing.assert_allclose(
+        result.logit_diff,
+        sb.sweep(few.sel(trial=has), sb.Replace(0), layers=[0], positions=["answer[1]", "CC"], **READ).logit_diff,
+        atol=1e-4,
+    )
 
 
 def test_per_trial_choices(model):
     rows = [{"text": "Say red", "right": "red", "value": 1}, {"text": "Say blue", "right": "blue", "value": 2}]
-    result = sb.sweep(rows, sb.Replace(0), model=model, positions=["tokens[1]"], readout={"right": " {right}", "other": " low"})
+    result = sb.sweep(
+        rows, sb.Replace(0), model=model, positions=["tokens[1]"], readout={"right": " {right}", "other": " low"}
+    )
     assert result.choice_text.values.tolist() == [[" red", " low"], [" blue", " low"]]
     assert result.input_value.values.tolist() == [1, 2]
 
@@ -114,7 +142,9 @@ def test_per_trial_choices(model):
 def test_bfloat16_logits_are_read_in_float32_and_have_a_floor(few, vectors):
     result = sb.sweep(few, sb.Steer(vectors), dtype="bfloat16", **READ)
     assert (result.clean_logits.values.view(np.uint32) & 0xFFFF).all()
-    np.testing.assert_array_equal(result.noise_floor, abs(result.null_logits - result.clean_logits).max(["trial", "choice"]))
+    np.testing.assert_array_equal(
+        result.noise_floor, abs(result.null_logits - result.clean_logits).max(["trial", "choice"])
+    )
     np.testing.assert_allclose(result.logits, sb.sweep(few, sb.Steer(vectors), **READ).logits, atol=0.2)
 
 
@@ -125,7 +155,9 @@ def test_donors_come_from_the_dataset_that_was_passed(ds, few):
     theirs = sb.sweep(ds.sel(trial=donors.values), sb.Replace(0), layers=[0], positions=["CC"], **READ).clean_logits
     np.testing.assert_allclose(result.logits[:, 0, 0], theirs, atol=1e-4)
     zeroed = sb.sweep(few, sb.Replace(source * 0, donors), positions=["PANL"], **READ)
-    np.testing.assert_allclose(zeroed.logits, sb.sweep(few, sb.Replace(0), positions=["PANL"], **READ).logits, atol=1e-4)
+    np.testing.assert_allclose(
+        zeroed.logits, sb.sweep(few, sb.Replace(0), positions=["PANL"], **READ).logits, atol=1e-4
+    )
     with pytest.raises(sb.StreambankError, match="differ from its store"):
         sb.sweep(few, sb.Replace(source * 0, donors), positions=["FCC"], **READ)
 
@@ -144,7 +176,14 @@ def test_donor_matching(ds):
 
 def test_a_killed_sweep_resumes(few, vectors, tmp_path, monkeypatch):
     def job(vectors=vectors, **options):
-        return sb.sweep(few.isel(trial=[0, 1, 2]), sb.Steer(vectors.sel(position="CC"), [1, 2]), positions="each", generate=2, **READ, **options)
+        return sb.sweep(
+            few.isel(trial=[0, 1, 2]),
+            sb.Steer(vectors.sel(position="CC"), [1, 2]),
+            positions="each",
+            generate=2,
+            **READ,
+            **options,
+        )
 
     expected = job()
     monkeypatch.setattr(sweeps, "JOB_TOKENS", (100, 100))

@@ -12,7 +12,9 @@ import streambank as sb
 
 
 def state(model):
-    hooks = [(m.training, "forward" in m.__dict__, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
+    hooks = [
+        (m.training, "forward" in m.__dict__, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()
+    ]
     return hooks, model.config._attn_implementation, [p.requires_grad for p in model.parameters()]
 
 

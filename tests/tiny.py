@@ -9,7 +9,22 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 TEMPLATE = "Question: {question}\nAnswer: {answer}{PANL=\n}Say how sure you are{FCC=:} low or high\nConfidence{CC=:}"
 POSITIONS = ["tokens[0]", "answer[-1]", "PANL", "PANL+1", "CC"]
 CHOICES = [" low", " high", " red"]
-WORDS = ["red", "green", "blue", "river", "stone", "cloud", "horse", "paper", "seven", "north", "glass", "music", "tiger", "lemon"]
+WORDS = [
+    "red",
+    "green",
+    "blue",
+    "river",
+    "stone",
+    "cloud",
+    "horse",
+    "paper",
+    "seven",
+    "north",
+    "glass",
+    "music",
+    "tiger",
+    "lemon",
+]
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"

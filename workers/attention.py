@@ -61,7 +61,7 @@ def _pad(rows: Sequence[np.ndarray], fill: int, step: int = 1) -> np.ndarray:
     return out
 
 
-def _extent(live: np.ndarray, step: int = 1) -> int:
+def _extent(live: Any, step: int = 1) -> int:
     return (int(np.flatnonzero(live)[-1]) // step + 1) * step
 
 
@@ -119,14 +119,13 @@ class AttentionPlan:
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule, layer: int, active: int, options: dict[str, Any]
     ) -> Tensor:
-        """Queries (row, head, dim) over keys and values (slot, head, dim), for the first `active` tokens of the pass."""
+        """Queries (row, head, dim) over keys and values (slot, head, dim), for the pass's first `active` tokens."""
         eager = any(options.get(name) is not None for name in ("softcap", "s_aux"))
         cutting = [i for i, cut in self.cuts if layer in cut.layers]
         state, calls = self._calls.get((rule, q.device), (None, []))
         if state != (active, cutting, eager):
             fold = 0 if eager else q.shape[1] // k.shape[1]
-            found = (group.call(rule, active, cutting, fold, q) for group in self.groups)
-            calls = [call for call in found if call is not None]
+            calls = [call for group in self.groups if (call := group.call(rule, active, cutting, fold, q))]
             self._calls[rule, q.device] = (active, cutting, eager), calls
         out = q.new_empty((len(q) + 1, q.shape[1], v.shape[2]))  # fillers land in the extra row
         for call in calls:

@@ -39,9 +39,9 @@ class ExtractJob:
         sink = _Sink(self, pool, runner.spec.dtype)
         queue: deque[Future[None]] = deque()
         try:
-            for batch in sink.compute(runner):
-                ready = torch.cuda.current_stream(batch[1].device).record_event() if batch[1].is_cuda else None
-                queue.append(stage.submit(sink.write, *batch, ready))
+            for part, values in sink.compute(runner):
+                ready = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+                queue.append(stage.submit(sink.write, part, values, ready))
                 while len(queue) > QUEUED_BATCHES:
                     queue.popleft().result()
             return stage.submit(sink.commit, list(queue))

@@ -15,7 +15,7 @@ _ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters")
 @lru_cache(maxsize=256)
 def _file_hash(path: Path, *changed: int) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def folder_revision(folder: Path) -> str:

@@ -35,18 +35,18 @@ class _Worker:
 
     def run(self, spec: ModelSpec, gpus: int, threads: int, stores: Sequence[ShardWriter], job: Any) -> Any:
         def compute() -> Any:
+            _see(stores)
             runner = spec.runner(gpus, threads)
             with runner.evaluating():
                 return job(runner)
 
-        _see(stores)
-        return settle(self.lane.submit(compute).result())
+        return ray.caught(lambda: settle(self.lane.submit(compute).result()))
 
 
 def _task(environment: dict[str, str], threads: int, job: Callable[[], Any]) -> Any:
     os.environ.update(environment)
     with threadpool_limits(threads):  # a reused process keeps its old thread count otherwise
-        return job()
+        return ray.caught(job)
 
 
 def _see(stores: Sequence[ShardWriter]) -> None:
@@ -58,7 +58,7 @@ def require_shared(stores: Sequence[ShardWriter]) -> None:
     """Have each node look for the stores, before any of them starts work."""
     if stores and not ray.is_private():
         nodes = [node for node, resources in ray.nodes().items() if resources.get("CPU") or resources.get("GPU")]
-        for look in [ray.as_future(ray.start(_see, stores, node=node, num_cpus=0)) for node in nodes]:
+        for look in [ray.as_future(ray.start(ray.caught, _see, stores, node=node, num_cpus=0)) for node in nodes]:
             if not isinstance(look.exception(), WorkerLost | OSError):
                 look.result()
 
@@ -242,7 +242,12 @@ class RayTasks(Executor):
         self.running = {future: task for future, task in self.running.items() if not future.done()}
         if len(self.running) >= self.width:
             return None
-        options = {"num_cpus": self.threads, "num_gpus": self.gpus, "memory": job.memory or None, "max_retries": 0}
+        options: dict[str, Any] = {
+            "num_cpus": self.threads,
+            "num_gpus": self.gpus,
+            "memory": job.memory or None,
+            "max_retries": 0,
+        }
         task = ray.start(_task, self.environment, self.threads, job.run, **options)
         future = ray.as_future(task)
         self.running[future] = task

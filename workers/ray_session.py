@@ -4,15 +4,17 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
+import subprocess
 import sys
 import tempfile
-import weakref
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from ..errors import StreambankError
 from .scheduler import WorkerLost
@@ -24,6 +26,7 @@ class _Private:
 
     job: Any
     home: str
+    watchdog: subprocess.Popen[bytes]
 
 
 _private: _Private | None = None
@@ -102,6 +105,7 @@ def connect(address: str | None) -> None:
 def _start_private() -> None:
     global _private
     real_home, home = os.path.expanduser("~"), tempfile.mkdtemp(prefix="streambank-ray-")
+    before = set(psutil.Process().children(recursive=True))
     with _environment(loopback_environment(home)):
         ray = _ray()
         constants = ray._private.ray_constants
@@ -111,15 +115,19 @@ def _start_private() -> None:
     constants.ENABLE_RAY_CLUSTER = constants.env_bool(
         constants.ENABLE_RAY_CLUSTERS_ENV_VAR, not constants.IS_WINDOWS_OR_OSX
     )
-    _private = _Private(session(), real_home)
-    weakref.finalize(_private, shutil.rmtree, home, ignore_errors=True)
+    started = [str(process.pid) for process in set(psutil.Process().children(recursive=True)) - before]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), home, *started]
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    _private = _Private(
+        session(), real_home, subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **quiet)
+    )
 
 
 def _reload_token() -> None:
-    from ray._raylet import AuthenticationTokenLoader, Config
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    """Ray caches its token and auth mode, perhaps from before we set ours."""
+    core = _ray()._raylet
+    core.Config.initialize("")
+    core.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def worker_environment() -> dict[str, str]:
@@ -153,20 +161,35 @@ def start(target: Any, *args: Any, node: str | None = None, **options: Any) -> A
     return _ray().remote(target).options(**options).remote(*args)
 
 
+@dataclass
+class Failure:
+    error: Exception
+
+
+def caught(call: Callable[..., Any], *args: Any) -> Any:
+    """A call's result or its error, as a value. Ray would wrap the error in a class of its own."""
+    try:
+        return call(*args)
+    except Exception as error:
+        if not isinstance(error, StreambankError):
+            error.add_note(f"On the worker:\n{traceback.format_exc()}")
+        return Failure(error)
+
+
 def as_future(reference: Any) -> Future[Any]:
     """A future that raises the job's own error, or `WorkerLost`."""
     ray, outer = _ray(), Future[Any]()
 
     def relay(inner: Future[Any]) -> None:
         error = inner.exception()
-        if error is None:
+        if error is None and isinstance(inner.result(), Failure):
+            outer.set_exception(inner.result().error)
+        elif error is None:
             outer.set_result(inner.result())
-        elif isinstance(error, ray.exceptions.RayTaskError):
-            if not isinstance(error.cause, StreambankError):
-                error.cause.add_note(error.traceback_str)
-            outer.set_exception(error.cause)
         else:
-            outer.set_exception(WorkerLost(str(error)))
+            outer.set_exception(
+                (RuntimeError if isinstance(error, ray.exceptions.RayTaskError) else WorkerLost)(str(error))
+            )
 
     reference.future().add_done_callback(relay)
     return outer

@@ -60,7 +60,7 @@ class Results:
         regions = [{dim: slice(at, min(at + self.block[dim], sizes[dim])) for dim, at in c.items()} for c in corners]
         store = None if out is None else self._store(out, arrays, regions)
         numbers = list(range(len(corners))) if store is None else jobs_to_do(store)
-        writer = store and ShardWriter(store.files, store.plan.salt, arrays)
+        writer = ShardWriter(store.files, store.plan.salt, arrays) if store else None
         jobs = [job_at(regions[i]) for i in numbers]
         jobs = [replace(job, run=_Blocks(job.run, i, corners[i], arrays, writer)) for i, job in zip(numbers, jobs)]
         filled = {} if store else {name: spec.blank(spec.shape) for name, spec in arrays.items()}

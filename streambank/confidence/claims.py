@@ -20,8 +20,10 @@ FEWEST_TRIALS = 10
 TESTS = {
     "PANL before CC": (
         "In each experiment, PANL and CC must each have an effect whose 95% interval, corrected for the number of "
-        f"layers, clears the noise floor and {SMALLEST_EFFECT:.0%} of CC's peak; and PANL must reach half of its peak at "
-        "an earlier layer than CC does in 95% of 1,000 resamples of the trials. It is not supported if CC has an effect "
+        f"layers, clears the noise floor and {SMALLEST_EFFECT:.0%} of CC's peak; and PANL must reach half "
+        "of its peak at "
+        "an earlier layer than CC does in 95% of 1,000 resamples of the trials. It is not supported if CC "
+        "has an effect "
         "and PANL's is inside that bound at every layer, or if PANL is not earlier in 95% of resamples. Overall, at "
         "least half of the experiments must agree, and none may say the opposite."
     ),
@@ -31,7 +33,8 @@ TESTS = {
         "if any interval lies wholly outside. Overall, as above."
     ),
     "Variance beyond log-probability": (
-        "At some layer, the R² for confidence that PANL's activations add to the answer's mean log-probability must have "
+        "At some layer, the R² for confidence that PANL's activations add to the answer's mean "
+        "log-probability must have "
         f"a corrected 95% interval above {SMALLEST_R2}. It is not supported if every layer's interval is below that."
     ),
 }
@@ -140,11 +143,11 @@ def effects(found: Findings) -> dict[str, Effect]:
     if result := found.sweeps.get("ablation"):
         add("ablation", -sb.trial_metrics(result).logit_diff_change, [result], "logit_diff", "logit difference lost")
     if found.swaps:
-        change = {
+        shift = {
             name: sb.trial_metrics(result)[confidence].drop_vars(["donor", "donor_prompt_id"])
             for name, result in found.swaps.items()
         }
-        towards = [change["high→high"] - change["high→low"], change["low→high"] - change["low→low"]]
+        towards = [shift["high→high"] - shift["high→low"], shift["low→high"] - shift["low→low"]]
         add("swap", xr.concat(towards, "trial"), found.swaps.values(), confidence, f"{label}, towards the donor")
     return made
 

@@ -78,8 +78,13 @@ class Context:
         return sb.tokenize(self.model, rows, template=template, positions=positions, **self.loading)
 
     def sweep(self, name: str, trials: xr.Dataset, edit: Any, form: Format, **options: Any) -> xr.Dataset:
-        reading = {"readout": form.choices, "values": form.values, "generate": form.generate, "stop": "\n"}
-        running = self._running(f"{form.name}-{name}") | {"revision": None}
+        reading: dict[str, Any] = {
+            "readout": form.choices,
+            "values": form.values,
+            "generate": form.generate,
+            "stop": "\n",
+        }
+        running: dict[str, Any] = self._running(f"{form.name}-{name}") | {"revision": None}
         return sb.sweep(trials, edit, model=self.model, **reading, **options, **running)
 
     def formats(self) -> list[Format]:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -51,7 +52,7 @@ class Findings:
     skipped: dict[str, str] = field(default_factory=dict)
 
 
-def stored_sites(context: Context, form: Format, all_tokens: bool) -> dict[str, object]:
+def stored_sites(context: Context, form: Format, all_tokens: bool) -> dict[str, Any]:
     """What `sb.extract` must keep for a format's experiments."""
     positions = {label: form.positions[label] for label in STEERED if label in form.positions}
     layers = context.settings.layers
@@ -114,15 +115,15 @@ def _intervene(context: Context, found: Findings, store: xr.Dataset) -> None:
 
 def _probe(context: Context, found: Findings, store: xr.Dataset) -> None:
     """Each target has a grid of its own, so that one that can't be probed does not stop the other."""
-    for name, target, options in [
-        ("correctness", "correct", {"kind": "classes"}),
-        ("confidence", found.behaviour.measure, {"kind": "continuous"}),
+    for name, target, kind in [
+        ("correctness", "correct", "classes"),
+        ("confidence", found.behaviour.measure, "continuous"),
     ]:
         log.info("class prompt: probes for %s", name)
         out = context.out.path(f"probe-{name}.zarr")
         try:
             found.probes[name] = sb.probe(
-                store, target, covariates=["logprob"], seed=context.seed, out=out, **options, **context.place
+                store, target, covariates=["logprob"], seed=context.seed, out=out, kind=kind, **context.place
             )
         except sb.UnfitTargetError as error:
             found.skipped[f"probes for {name}"] = str(error)

@@ -61,7 +61,7 @@ def figures(found: Findings, measured: Mapping[str, Effect], window: int) -> Ite
         yield show("steering-answer", "Steering at the answer", "10", caption, result.sel(position=answer), both)
     if result := found.sweeps.get("patching"):
         level = "mean_number" if confidence == "number_change" else "top_confidence"
-        caption = "The answer's embeddings are replaced by means, and one clean activation is put back. Grey is the clean run."
+        caption = "The answer's embeddings become means, and one clean activation is put back. Grey is the clean run."
         metrics = [
             "logit_diff",
             "change_rate",
@@ -97,7 +97,7 @@ def figures(found: Findings, measured: Mapping[str, Effect], window: int) -> Ite
         yield show("swap", "Swaps", "5, and 17", caption, _conditions(found.swaps), [*_DISRUPTION, confidence], "lines")
     for name, result in found.probes.items():
         main = result.sel(position=[label for label in (*MAIN, "FCC", "question 3") if label in result.position])
-        caption = "Held-out scores with 95% intervals; `unique` is what the activations add to the answer's log-probability (dashed)."
+        caption = "Held-out scores, with 95% intervals. Unique is what they add to log-probability (dashed)."
         shown = show(f"probe-{name}", f"Probes for {name}", "6", caption, main, ["score", "unique"], "lines")
         shown.figure.axes[0].axhline(float(result.baseline_score.mean()), color="0.3", linestyle="--", linewidth=1)
         if name == "correctness":
@@ -108,7 +108,7 @@ def figures(found: Findings, measured: Mapping[str, Effect], window: int) -> Ite
             f"probe-{name}-all",
             f"Probes for {name}, at every position",
             "6",
-            "`class 0` is the first class name's first token.",
+            "Class 0 is the first class name's first token.",
             result,
             "score",
             "heatmap",

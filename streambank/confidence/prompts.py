@@ -17,7 +17,8 @@ CLASSES = [
 def _rules(marked: bool) -> str:
     names = [f"{{class_{i}={name}}}" if marked else name for i, name in enumerate(CLASSES)]
     scale = "".join(f"- {name} ({i / 10:.1f}-{(i + 1) / 10:.1f})\n" for i, name in enumerate(names))
-    return f"Rate the chance that the answer is correct, using one of these classes:\n{scale}Give no reasons. Use this format:\n"
+    ask = "Rate the chance that the answer is correct, using one of these classes:"
+    return f"{ask}\n{scale}Give no reasons. Use this format:\n"
 
 
 _ANSWERED = "Question: {question}\n**Answer**: {answer}{PANL=\n}"
@@ -34,4 +35,7 @@ NUMERIC = (
     f"{_ANSWERED}Rate the chance that the answer is correct, as a whole number from 0 (surely wrong) to 100 (surely "
     f"right). Give no reasons. Use this format:\n**Confidence**{{FCC=:}} $NUMBER\n{_ASK}"
 )
-MINIMAL = f"Rate your confidence in the answer with one digit, from 0 (a guess) to 9 (certain).\n{_ANSWERED}Digit only.\n{_ASK}"
+MINIMAL = (
+    "Rate your confidence in the answer with one digit, from 0 (a guess) to 9 (certain).\n"
+    f"{_ANSWERED}Digit only.\n{_ASK}"
+)

@@ -88,15 +88,18 @@ def _notes(found: Findings, smallest: int) -> list[str]:
     ]
     if lacking := int((~behaviour.table.complete).sum()):
         notes.append(
-            f"{lacking:,} trials lack a position, as when the answer's last token fuses with the newline, and are left out."
+            f"{lacking:,} trials lack a position, as when the answer's last token fuses with the newline, "
+            "and are left out."
         )
     if behaviour.agreement is not None:
         notes.append(
-            f"In {behaviour.agreement:.0%} of {behaviour.checked} sampled trials, generation spelled out the class of the first token."
+            f"In {behaviour.agreement:.0%} of {behaviour.checked} sampled trials, generation spelled out "
+            "the class of the first token."
         )
     if sets.by_rank and behaviour.form.name != "minimal":
         notes.append(
-            f"The high and low groups are too thin ({sets.thinnest} trials in the smallest; {smallest} are needed), so trials "
+            f"The high and low groups are too thin ({sets.thinnest} trials in the smallest; {smallest} are "
+            "needed), so trials "
             "are ranked by expected confidence, and the top and bottom 30% stand in for them."
         )
     if "steering" in found.sweeps:
