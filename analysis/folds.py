@@ -35,15 +35,20 @@ def assign_folds(groups: np.ndarray, strata: np.ndarray, count: int, seed: int) 
     random, strata = np.random.default_rng(seed), codes(strata)
     folds = np.empty(len(groups), np.int64)
     held = np.zeros((strata.max() + 1, count), np.int64)
-    totals, sizes = np.bincount(strata), np.zeros(count)
+    totals = np.bincount(strata)
     for members in reversed(members_by_size(codes(groups))):
         members = random.permutation(members)
-        for rows in members[np.argsort(strata[members[:, 0]], kind="stable")]:
-            mine = strata[rows]
-            crowding = (held[mine] / totals[mine, None]).sum(0) if len(rows) > 1 else held[mine[0]]
-            folds[rows] = fold = np.lexsort((sizes, crowding))[0]
-            np.add.at(held[:, fold], mine, 1)
-            sizes[fold] += len(rows)
+        members = members[np.argsort(strata[members[:, 0]], kind="stable")]
+        if members.shape[1] > 1:  # each group goes where its strata are scarcest
+            for rows in members:
+                folds[rows] = np.lexsort((held.sum(0), (held[strata[rows]] / totals[strata[rows], None]).sum(0)))[0]
+                np.add.at(held, (strata[rows], folds[rows]), 1)
+            continue
+        # So do single trials, a stratum at a time: they take the lowest free places of all folds.
+        for rows in np.split(members[:, 0], np.flatnonzero(np.diff(strata[members[:, 0]])) + 1):
+            places = (held[strata[rows[0]]] + np.arange(len(rows))[:, None]).ravel()
+            folds[rows] = np.lexsort((np.tile(held.sum(0), len(rows)), places))[: len(rows)] % count
+            np.add.at(held, (strata[rows], folds[rows]), 1)
     return folds
 
 

@@ -193,4 +193,5 @@ def run_unusual(data, peers):
         "3,000 prompts, the same on two Ray workers", command(model, rows[:3000], "--workers", "2")[0], bare
     )
     if shutil.disk_usage(tempfile.gettempdir()).free > 40e9:
+        bench = Bench("GPT-2, bfloat16", MODELS["GPT-2"], "bfloat16", peers)
         yield bench.against_bare("20,000 prompts", bench.ours(rows), bench.bare((32,), most=600))

@@ -106,52 +106,55 @@ class RemoteFiles:
         self.url = url.rstrip("/")
         self.protocol, self.root = self.url.split("://", 1)
 
-    @property
-    def fs(self) -> Any:
-        """Made where it is used, so that each process uses its own credentials and none are sent."""
+    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        """The file system is made where it is used, so that each process uses its own credentials and none are sent."""
         import fsspec
 
         try:
-            return fsspec.filesystem(self.protocol, use_listings_cache=False)
+            return getattr(fsspec.filesystem(self.protocol, use_listings_cache=False), method)(*args, **options)
         except ImportError:
             package = "s3fs" if self.protocol == "s3" else "gcsfs"
             raise StreambankError(f"{self.url} needs {package}. Run: pip install {package}") from None
+        except OSError:
+            raise
+        except Exception as error:  # the clients have their own classes for lost connections and missing credentials
+            raise OSError(f"Can't reach {self.url}: {error}") from error
 
     def read(self, key: str) -> bytes:
-        return self.fs.cat_file(f"{self.root}/{key}")
+        return self._call("cat_file", f"{self.root}/{key}")
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         if not ranges:
             return []
         keys, starts, stops = map(list, zip(*ranges))
-        found = self.fs.cat_ranges([f"{self.root}/{key}" for key in keys], starts, stops, on_error="return")
+        found = self._call("cat_ranges", [f"{self.root}/{key}" for key in keys], starts, stops, on_error="return")
         for key, start, part in zip(keys, starts, found):
             failed = isinstance(part, Exception) and not isinstance(part, FileNotFoundError)
-            if failed and self.fs.size(f"{self.root}/{key}") > start:
-                raise part
+            if failed and self._call("size", f"{self.root}/{key}") > start:  # a range past the end fails too
+                raise OSError(f"Can't read {self.url}/{key}: {part}") from part
         return [b"" if isinstance(part, Exception) else part for part in found]
 
     def write(self, key: str, parts: Sequence[bytes], *, replace: bool = False, scratch: str = SCRATCH) -> bool:
         try:
-            self.fs.pipe_file(f"{self.root}/{key}", b"".join(parts), mode="overwrite" if replace else "create")
+            self._call("pipe_file", f"{self.root}/{key}", b"".join(parts), mode="overwrite" if replace else "create")
         except OSError:
-            if replace or not self.fs.exists(f"{self.root}/{key}"):  # a lost race has no one error type
+            if replace or not self._call("exists", f"{self.root}/{key}"):  # a lost race has no one error type
                 raise
             return False
         return True
 
     def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.fs.rm_file(f"{self.root}/{key}")
+            self._call("rm_file", f"{self.root}/{key}")
 
     def names(self, folder: str = "") -> list[str]:
         try:
-            return [name.rsplit("/", 1)[-1] for name in self.fs.ls(f"{self.root}/{folder}", detail=False)]
+            return [name.rsplit("/", 1)[-1] for name in self._call("ls", f"{self.root}/{folder}", detail=False)]
         except FileNotFoundError:
             return []
 
     def sizes(self) -> dict[str, int]:
-        found = self.fs.find(self.root, detail=True)
+        found = self._call("find", self.root, detail=True)
         return {name[len(self.root) + 1 :]: info["size"] for name, info in found.items()}
 
     def free_bytes(self) -> float:

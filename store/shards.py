@@ -14,7 +14,7 @@ from numcodecs import Blosc, VLenUTF8
 
 Index = tuple[int, ...]
 ABSENT = 2**64 - 1
-LEVEL, BLOCK_BYTES = 5, 1 << 16
+LEVEL, BLOCK_BYTES = 1, 1 << 16
 _SEAL = struct.Struct("<16sQ")
 
 
@@ -42,7 +42,7 @@ class ArraySpec:
 
     @property
     def fill(self) -> Any:
-        return {"O": "", "f": np.nan, "b": False, "i": -1}[self.numpy_dtype.kind]
+        return {"O": "", "f": np.nan, "b": False, "i": -1, "u": 0}[self.numpy_dtype.kind]
 
     @property
     def grid(self) -> Index:

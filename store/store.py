@@ -223,7 +223,7 @@ def _with_table(files: Files, plan: Plan, table: xr.Dataset) -> Plan:
         name = str(label).replace("tokens:", "tokens/")  # the packed group's variables come with this prefix
         variable = variable if variable.ndim else variable.set_dims("scalar")
         dims = [str(dim).removeprefix("tokens:") for dim in variable.dims]
-        dtype = "string" if variable.dtype.kind in "OUT" else variable.dtype.name
+        dtype = variable.dtype.name if variable.dtype.kind in "biuf" else "string"
         rest = [max(size, 1) for size in variable.shape[1:]]
         block = [max(1, min(variable.shape[0], (1 << 20) // math.prod(rest))), *rest]
         spec = arrays[name] = ArraySpec(dims, variable.shape, dtype, block, block)
@@ -231,7 +231,7 @@ def _with_table(files: Files, plan: Plan, table: xr.Dataset) -> Plan:
         for shard in spec.shard_indices():
             values = variable[spec.region(shard)].values
             if dtype == "string":
-                values = np.frompyfunc(str, 1, 1)(values)
+                values = np.array([str(value) for value in values.flat], object).reshape(values.shape)
             key = shard_key(name, shard)
             parts, receipt = pack(spec, _encode(spec, values), plan.salt + key)
             files.write(table_key(receipt), parts)

@@ -189,8 +189,12 @@ class Restore:
         others = self.calibration if isinstance(self.calibration, xr.Dataset) else setting.from_rows(self.calibration)
         others = with_trial_dim(others)
         model_id(others, setting.trials)
-        spans = [ids[a:b] for ids, a, b in zip(token_rows(others), *Layout.of(others).locate(self.span)) if b > a]
-        start, stop = setting.layout.locate(self.span)
+        spans = [
+            ids[a:b]
+            for ids, a, b in zip(token_rows(others), *Layout.of(others).spans_first().locate(self.span))
+            if b > a
+        ]
+        start, stop = setting.layout.spans_first().locate(self.span)
         return Planned(
             layers,
             positions,
@@ -236,7 +240,7 @@ class Knockout:
             raise StreambankError("Knockout takes its tokens from `query` and `key`. Leave `positions` out.")
         if self.spare is not None and (isinstance(self.spare, str) or len(self.spare) != 2):
             raise StreambankError("`spare` is a pair: (query, key).")
-        layout = setting.layout
+        layout = setting.layout.spans_first()
         keys = [layout.locate(each) for each in as_list(self.key)]
         later = np.max([stop for _, stop in keys], 0), layout.lengths
         queries = [

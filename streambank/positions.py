@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xarray as xr
@@ -34,6 +34,10 @@ class Layout:
         starts, stops = by_name("span_start", "span"), by_name("span_stop", "span")
         spans = {name: (starts[name], stops[name]) for name in starts}
         return cls(dataset.n_tokens.values.astype(np.int64), spans, by_name("token_index", "position"))
+
+    def spans_first(self) -> "Layout":
+        """This layout, in which a name that is both a span and a stored position's label means the span."""
+        return replace(self, stored={label: index for label, index in self.stored.items() if label not in self.spans})
 
     def ranges(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
         """Each trial's (start, stop) of an expression; (0, 0) where it is lacking."""

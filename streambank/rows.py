@@ -220,7 +220,7 @@ def _read_table(path: Path, text: str, columns: Sequence[str] | None) -> Iterato
     records = _records(path, text, separator, quoting)
     header = list(columns) if columns else _header(path, records)
     for line, fields in records:
-        if len(fields) < len(header) - _trailing_blanks(header) or any(fields[len(header) :]):
+        if len(fields) < len(header) or any(fields[len(header) :]):
             raise StreambankError(
                 f"Line {line} of {path} has {len(fields)} fields, but the header has {len(header)}: "
                 f"{listing(map(repr, header), 6)}. Remove any title or note around the table, and quote text that "
@@ -230,11 +230,7 @@ def _read_table(path: Path, text: str, columns: Sequence[str] | None) -> Iterato
             raise StreambankError(
                 f"Line {line} of {path} repeats the column names. Remove that line, or drop columns=."
             )
-        yield {name: Typed(field) for name, field in zip(header, fields) if name}
-
-
-def _trailing_blanks(fields: Sequence[str]) -> int:
-    return next((i for i, field in enumerate(reversed(fields)) if field), 0)
+        yield {name: Typed(field) for name, field in zip(header, fields)}
 
 
 def _is_quoted(text: str) -> bool:
@@ -268,10 +264,7 @@ def _separator(text: str, usual: str) -> str:
 
 
 def _header(path: Path, records: Iterator[tuple[int, list[str]]]) -> list[str]:
-    line, fields = next(records, (0, []))
-    names = [field.strip() for field in fields]
-    if len(names) > 2 and not any(names[1:]):
-        raise StreambankError(f"Line {line} of {path} looks like a title ({names[0]!r}), not a header. Remove it.")
+    names = [field.strip() for field in next(records, (0, []))[1]]
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise StreambankError(f"The header of {path} repeats {listing(repeated)}. Give each column its own name.")
-    return [name or (f"column_{i}" if any(names[i:]) else "") for i, name in enumerate(names)]
+    return [name or f"column_{i}" for i, name in enumerate(names) if any(names[i:])]

@@ -1,5 +1,6 @@
 """On a real two-node Ray with fake GPUs, and on S3."""
 
+import contextlib
 import json
 import os
 import sys
@@ -34,6 +35,19 @@ def harness(tmp_path_factory, store):
         found = faults.Harness(folder, expected, cluster, s3)
         found.in_process = in_process
         yield found
+
+
+def stand_in():
+    class NoModel:  # defined here, so that it is sent to the workers whole
+        loaded = None
+
+        def runner(self, *_):
+            return self
+
+        def evaluating(self):
+            return contextlib.nullcontext()
+
+    return NoModel()
 
 
 def changed_datasets(data):
@@ -123,11 +137,6 @@ def test_the_pool_grows_shrinks_and_keeps_the_token_out_of_logs(harness, monkeyp
     monkeypatch.setattr(ray_executors, "IDLE_SECONDS", 1.0)
     sb.release()
 
-    class Model:
-        loaded = None
-        runner = lambda self, *_: self  # noqa: E731
-        evaluating = lambda self: open(os.devnull)  # noqa: E731, SIM115
-
     seen, added = [], []
 
     def done(_, result):
@@ -140,12 +149,32 @@ def test_the_pool_grows_shrinks_and_keeps_the_token_out_of_logs(harness, monkeyp
 
     while len({node for node, _, _ in seen}) < 3:
         assert len(seen) < 400
-        Placement().run([Job(job)] * 40, "", "", done, model=Model())
+        Placement().run([Job(job)] * 40, "", "", done, model=stand_in())
     assert {found for _, _, found in seen} == {token}
     harness.cluster.remove_node(added[0])
     faults.wait_until(lambda: not ray_executors.pool.actors and ray.available_resources().get("GPU") == 4)
     logs = Path(harness.cluster.head_node.get_logs_dir_path())
     assert not [file for file in logs.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
+
+
+def test_work_waits_for_a_node_that_the_autoscaler_may_add(harness, monkeypatch):
+    assert ray_session.possible_nodes() == []
+    monkeypatch.setattr(ray_session, "possible_nodes", lambda: [({"CPU": 2, "GPU": 3}, 1)])
+    found = []
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(
+            Placement(gpus_per_worker=3).run,
+            [Job(lambda _: os.environ["CUDA_VISIBLE_DEVICES"])],
+            "",
+            "",
+            lambda _, gpus: found.append(gpus),
+            model=stand_in(),
+        )
+        faults.wait_until(lambda: ray_executors.pool.actors)
+        node = harness.cluster.add_node(**services.NODE | {"num_gpus": 3})
+        job.result(120)
+    harness.cluster.remove_node(node)
+    assert found == ["0,1,2"]
 
 
 def test_a_submitted_study_finishes_on_s3(harness, tmp_path):

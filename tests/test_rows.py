@@ -45,6 +45,7 @@ def test_each_form_of_a_file_gives_the_same_text(tmp_path, name):
     [
         ("title.csv", "My questions\n" + CSV, "title"),
         ("padded-title.csv", "My questions,,\n" + CSV, "title"),
+        ("two-columns.csv", "My questions,\na,b\n1,2\n", "title"),
         ("ragged.csv", "a,b\n1,2\n3,4,5\n", "Line 3"),
         ("quote.csv", 'a,b\n1,"two\n3,4\n', "quote"),
         ("twice.csv", "a,a\n1,2\n", "repeats a"),

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import reference as ref
 import tiny
+import torch
 import xarray as xr
 from streambank.workers import attention, runner
 from test_extract import stop_after
@@ -244,3 +245,35 @@ def test_generate_stops_and_averages_the_answers_log_probabilities(model):
     assert float(cut.logprob) == pytest.approx(whole.token_logprob.values[row, : int(cut.n_generated)].mean(), abs=1e-4)
     clean = sb.sweep(rows, sb.Replace(0), model=model, template=tiny.TEMPLATE, positions=["CC"], **READ).clean_logits
     np.testing.assert_allclose(whole.logits, clean, atol=1e-4)
+
+
+def test_restore_and_knockout_mean_the_span_when_a_position_has_its_name(few, model):
+    labelled = sb.tokenize(
+        model, tiny.make_rows(12), template=tiny.TEMPLATE, positions={"question": "question[-1]", "CC": "CC"}
+    )
+    for edit, options in [
+        (lambda d: sb.Restore("question", d), {"positions": ["CC"]}),
+        (lambda _: sb.Knockout("CC", "question"), {}),
+    ]:
+        found, expected = (sb.sweep(data, edit(data), layers=[0], **options, **READ) for data in (labelled, few))
+        np.testing.assert_allclose(found.logits, expected.logits, atol=1e-4)
+
+
+def test_generation_continues_from_corrupt_and_knocked_out_prompts(few, model):
+    few, embedding = few.isel(trial=[0, 1, 2]), ref.load(model).get_input_embeddings()
+    mended = sb.sweep(few, sb.Restore("answer[0]", few.isel(trial=[2])), layers=[2], positions=["FCC"], generate=3)
+    cut = sb.sweep(few, sb.Knockout("later", "question", window=2), layers=[2], generate=3)
+    for row in range(2):
+        prompt, (colon,) = ref.ids_of(few, row), ref.span_of(few, row, "FCC")
+        other = embedding(torch.tensor(ref.ids_of(few, 2)[ref.span_of(few, 2, "answer")[0]])).detach()
+        mending = {
+            "edits": {2: ref.put(colon, ref.run(model, prompt)[1][2][colon])},
+            "embedding": ref.put(ref.span_of(few, row, "answer")[0], other),
+        }
+        keys = ref.span_of(few, row, "question")
+        cutting = {"cut": dict.fromkeys([1, 2], [(q, k) for q in range(keys[-1] + 1, len(prompt)) for k in keys])}
+        for result, options in [(mended, mending), (cut, cutting)]:
+            ids = list(prompt)
+            for _ in range(3):
+                ids.append(int(ref.run(model, ids, **options)[0].argmax()))
+            assert result.generated.values[row].ravel().tolist() == ids[-3:]

@@ -74,17 +74,17 @@ class _Sink:
         engine, shared = runner.engine(int(self.lengths.max())), self.shared
         prefix = Run(max(self.prompts, key=len)[:shared]) if shared else None
         if prefix:  # a pass of its own, so that its values are the same to the bit in every job
-            (values,) = runner.batches([shared], int, lambda _: engine.activations([prefix], self.layers, None, True))
+            (values,) = runner.batches(
+                [shared], lambda: shared, lambda _: engine.activations([prefix], self.layers, None, True)
+            )
             self.prefix_values = self._on_host(values, None)
         sizes = np.maximum(self.lengths - shared, 0)
 
         def forward(part: slice) -> tuple[slice, "Tensor"]:
-            import torch
-
             runs = [Run(prompt, prefix, shared) for prompt in self.prompts[part] if len(prompt) > shared]
             rows = None if self.tokens else self._rows(part)[self.present[part] & (self.index[part] >= shared)]
             if not runs:
-                return part, torch.empty(len(self.layers), 0, runner.spec.hidden)
+                return part, values[:, :0]
             return part, engine.activations(runs, self.layers, rows, False)
 
         most = BATCH_BYTES // (4 * len(self.layers) * runner.spec.hidden) if self.tokens else np.inf
@@ -95,77 +95,54 @@ class _Sink:
         sizes = np.maximum(self.lengths[part] - self.shared, 0)
         return (np.cumsum(sizes) - sizes)[:, None] + self.index[part] - self.shared
 
-    def _on_host(self, values: "Tensor", ready: Any) -> "Tensor":
+    def _on_host(self, values: "Tensor", ready: Any) -> np.ndarray:
+        """The values in the model's dtype; bfloat16 as its bits. A GPU copies them on a stream of their own."""
         import torch
 
-        if ready is None:
-            return values.cpu()
-        with torch.cuda.stream(stream := torch.cuda.Stream(values.device)):
-            stream.wait_event(ready)
-            return torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+        if ready is not None:
+            with torch.cuda.stream(stream := torch.cuda.Stream(values.device)):
+                stream.wait_event(ready)
+                values = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+        return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).cpu().numpy()
 
     def write(self, part: slice, values: "Tensor", ready: Any) -> None:
         if self.failed:
             return
         self.failed = True
-        own = _Values(self._on_host(values, ready), self)
-        prefix = _Values(self.prefix_values, self) if self.shared else own
+        raw = self._on_host(values, ready)
+        raw = np.concatenate([self.prefix_values, raw], 1) if self.shared else raw  # the prefix's rows come first
         index, present = self.index[part], self.present[part]
-        late, early = present & (index >= self.shared), present & (index < self.shared)
-        sites = np.full((len(index), len(self.job.layers), index.shape[1], values.shape[2]), np.nan, np.float32)
-        rows = self._rows(part)[late] if self.tokens else slice(None)
+        late = present & (index >= self.shared)
+        own = self._rows(part) if self.tokens else np.cumsum(late).reshape(late.shape) - 1
+        rows = np.where(late, self.shared + own, index)[present]
+        sites = np.full((len(index), len(self.job.layers), index.shape[1], raw.shape[2]), np.nan, np.float32)
         for i, layer in enumerate(self.job.layers):
-            sites[:, i][late] = own.rows(self.layers.index(layer), rows, part)
-            sites[:, i][early] = prefix.rows(self.layers.index(layer), index[early], part)
+            sites[:, i][present] = self._widened(raw, self.layers.index(layer), rows, part)
         self.positions.add(sites)
         if self.tokens:
-            self._write_tokens(self.tokens, part, own, prefix)
+            lengths = self.lengths[part]
+            token = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+            rows = np.where(token < self.shared, token, self.shared + np.cumsum(token >= self.shared) - 1)
+            rows = rows[lengths[: max(self.job.trials.start - self.first - part.start, 0)].sum() :]
+            self.tokens.add(lambda layer, start, stop: self._widened(raw, layer, rows[start:stop], part), len(rows))
         self.failed = False
 
-    def _write_tokens(self, writer: TokenWriter, part: slice, own: "_Values", prefix: "_Values") -> None:
-        lengths = self.lengths[part]
-        token = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        late = token >= self.shared
-        row = np.where(late, np.cumsum(late) - 1, token)
-        skip = int(lengths[: max(self.job.trials.start - self.first - part.start, 0)].sum())
-
-        def source(layer: int, start: int, stop: int) -> np.ndarray:
-            at = slice(skip + start, skip + stop)
-            if not self.shared:
-                return own.rows(layer, at, part)
-            out = np.empty((stop - start, own.raw.shape[2]), np.float32)
-            out[late[at]] = own.rows(layer, row[at][late[at]], part)
-            out[~late[at]] = prefix.rows(layer, row[at][~late[at]], part)
-            return out
-
-        writer.add(source, len(token) - skip)
+    def _widened(self, raw: np.ndarray, layer: int, rows: np.ndarray, part: slice) -> np.ndarray:
+        """Some rows in float32, checked. It is done a piece at a time, in NumPy, to stay off torch's threads."""
+        found = raw[layer].take(rows, 0)
+        if found.dtype == np.uint16:  # bfloat16 is the top half of a float32
+            found = np.left_shift(found, 16, dtype=np.uint32).view(np.float32)
+        if not np.isfinite(found).all():
+            name = "embed" if self.layers[layer] == EMBED else self.layers[layer]
+            raise StreambankError(
+                f"The model gave non-finite activations (NaN or inf) at layer {name}, among trials "
+                f"{self.first + part.start} to {self.first + part.stop - 1}, in {self.dtype}. "
+                "Use bfloat16 or float32 if this is float16, and check the weights."
+            )
+        return found.astype(np.float32, copy=False)
 
     def commit(self, writes: list[Future[None]]) -> None:
         for write in writes:
             write.result()
         shards = self.positions.close() | (self.tokens.close() if self.tokens else {})
         self.job.writer.commit(self.job.number, shards)
-
-
-class _Values:
-    """Host values in the model's dtype, widened to float32 and checked a piece at a time, without torch's threads."""
-
-    def __init__(self, values: "Tensor", sink: _Sink) -> None:
-        import torch
-
-        self.sink = sink
-        self.raw = (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy()
-
-    def rows(self, layer: int, rows: Any, part: slice) -> np.ndarray:
-        found = self.raw[layer, rows]
-        if found.dtype == np.uint16:  # bfloat16 is the top half of a float32
-            found = np.left_shift(found, 16, dtype=np.uint32).view(np.float32)
-        if not np.isfinite(found).all():
-            sink = self.sink
-            name = "embed" if sink.layers[layer] == EMBED else sink.layers[layer]
-            raise StreambankError(
-                f"The model gave non-finite activations (NaN or inf) at layer {name}, among trials "
-                f"{sink.first + part.start} to {sink.first + part.stop - 1}, in {sink.dtype}. "
-                "Use bfloat16 or float32 if this is float16, and check the weights."
-            )
-        return found.astype(np.float32, copy=False)

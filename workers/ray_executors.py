@@ -199,7 +199,7 @@ class RayModel(Executor):
     def submit(self, job: Job, waiting: int) -> Future[Any] | None:
         with pool.lock:
             self._resize(waiting)
-            team = pool.actors[: self.workers]
+            team = sorted(pool.actors, key=lambda actor: not actor.ready.done())[: self.workers]
             ready = [actor for actor in team if actor.ready.done() and not actor.lost]
             actor = min(ready, key=lambda actor: actor.load, default=None)
             # A second job hides the gap between jobs, but the last few go to whoever is free first.

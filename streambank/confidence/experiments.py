@@ -20,15 +20,15 @@ SWAPS = {"high→high": (True, True), "high→low": (True, False), "low→low": 
 _ASKED = ["question", "answer"]
 # By label: query, key, and the edges spared.
 WINDOWED = {
-    "CC→PANL": ("CC", "PANL", None),
-    "CC→Q+A": ("CC", _ASKED, None),
-    "CC→PANL+1": ("CC", "PANL+1", None),
+    "CC→PANL": ("CC[-1]", "PANL", None),
+    "CC→Q+A": ("CC[-1]", _ASKED, None),
+    "CC→PANL+1": ("CC[-1]", "PANL+1", None),
     "PANL→last A": ("PANL", "last answer", None),
     "PANL→A": ("PANL", "answer", None),
 }
 THROUGHOUT = {
-    "CC→Q": ("CC", "question", None),
-    "CC→A": ("CC", "answer", None),
+    "CC→Q": ("CC[-1]", "question", None),
+    "CC→A": ("CC[-1]", "answer", None),
     **{label: WINDOWED[label] for label in ("CC→Q+A", "CC→PANL", "CC→PANL+1")},
     "all→PANL": ("later", "PANL", None),
     "all→PANL+1": ("later", "PANL+1", None),
