@@ -162,13 +162,15 @@ def _line_search(
     weighted = direction.f * columns.weight
     length, low, high, falling = np.zeros_like(fall), np.zeros_like(fall), np.full_like(fall, np.inf), fall
     reach = 20 / np.abs(direction.f).max((0, 2), keepdims=True).clip(min=1e-30) if loss is logistic else np.inf
+    near = np.zeros(fall.shape, bool)  # such a column stays put, so that it does not depend on the others
     for _ in range(12):
         second = _dot(slope.along(direction.f)[..., None], columns.weight) + bend
         guess = length + np.minimum(falling / second.clip(min=1e-30), reach + length)
-        length = np.where((guess >= low) & (guess <= high), guess, (low + high) / 2)
+        length = np.where(near, length, np.where((guess >= low) & (guess <= high), guess, (low + high) / 2))
         slope = loss(now.f - length * direction.f, columns.y)
         falling = _dot(slope.first, weighted) + lean - length * bend
-        if (np.abs(falling) <= 0.1 * fall).all():
+        near = np.abs(falling) <= 0.1 * fall
+        if near.all():
             break
         low, high = np.where(falling > 0, length, low), np.where(falling > 0, high, length)
     return length, slope

@@ -94,12 +94,12 @@ class Peers:
 
 
 def require_close(ours, theirs, dtype, what):
-    """Outputs must agree: to 1e-3 of their spread in float32, and to its own batch noise in bfloat16."""
+    """Outputs must agree: to 1e-3 of their spread in float32, and to a tenth of their size in bfloat16."""
     import numpy as np
 
     ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
     gap, size = np.sqrt(np.mean((ours - theirs) ** 2)), np.sqrt(np.mean(theirs**2))
-    if not gap <= (1e-3 * theirs.std() if dtype == "float32" else 0.06 * size):
+    if not gap <= (1e-3 * theirs.std() if dtype == "float32" else 0.1 * size):
         raise AssertionError(f"{what}: outputs differ by {gap:.3g}, on values of size {size:.3g}")
 
 

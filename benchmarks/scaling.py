@@ -1,6 +1,8 @@
 """How well Ray workers are kept busy."""
 
 import contextlib
+import subprocess
+import sys
 import tempfile
 import time
 
@@ -14,7 +16,7 @@ from .common import MODELS, Row, questions, timed
 from .extraction import POSITIONS, TEMPLATE
 
 
-def stand_ins(workers):
+def stand_in():
     class NoModel:  # defined here, so that it is sent to the workers whole
         loaded = None
 
@@ -24,8 +26,12 @@ def stand_ins(workers):
         def evaluating(self):
             return contextlib.nullcontext()
 
+    return NoModel()
+
+
+def stand_ins(workers):
     def run(count):
-        Placement(workers).run([Job(lambda _: time.sleep(1))] * count, "stand-ins", "jobs", model=NoModel())
+        Placement(workers).run([Job(lambda _: time.sleep(1))] * count, "stand-ins", "jobs", model=stand_in())
 
     for _ in range(4):
         run(4 * workers)  # until all have started
@@ -39,6 +45,18 @@ def stand_ins(workers):
         "% busy",
         at_least=95,
     )
+
+
+def machine_limit():
+    """How much more two independent one-thread programs get done than one."""
+    code = "import time, torch; torch.set_num_threads(1); a = torch.randn(1024, 1024); t = time.time()\n"
+    code += "for _ in range(150): a @ a\nprint(time.time() - t)"
+
+    def seconds(count):
+        processes = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(count)]
+        return max(float(process.communicate()[0]) for process in processes)
+
+    return 2 * seconds(1) / seconds(2)
 
 
 def run(data, _):
@@ -69,6 +87,7 @@ def run(data, _):
         extract(1, 4)
         one = {"extraction": extract(1, 400), "a sweep": sweep(1)}
     torch.set_num_threads(threads)
+    note = f"two independent programs of matrix products reach {machine_limit():.2f}×"
     for job, seconds in two.items():
         yield Row(
             "Scheduling",
@@ -77,6 +96,7 @@ def run(data, _):
             f"one core, in process, {one[job]:.3g} s",
             one[job] / seconds,
             at_least=1.8,
+            note=note,
         )
     yield from stand_ins(32)
     sb.release()
@@ -84,8 +104,6 @@ def run(data, _):
 
 @contextlib.contextmanager
 def _one_core():
-    import psutil
-
     allowed = psutil.Process().cpu_affinity()
     psutil.Process().cpu_affinity(allowed[:1])
     yield

@@ -98,12 +98,10 @@ class Bench:
         for name in names:
             used = sample if name == "skip layers" else sample[:: -(-len(sample) // 2)]
             seconds, logits = self.peers("sweep", peer=name, cells=used, batch=self.batch, **common)
-            require_close(
-                ours if name == "skip layers" else ours[:: -(-len(sample) // 2)],
-                logits,
-                self.dtype,
-                f"{self.label}, {name}",
-            )
+            mine = ours if name == "skip layers" else ours[:: -(-len(sample) // 2)]
+            if self.dtype != "float32":  # rounding shifts all of GPT-2's logits together, by several units
+                mine, logits = mine - mine.mean(-1, keepdims=True), logits - logits.mean(-1, keepdim=True)
+            require_close(mine, logits, self.dtype, f"{self.label}, {name}")
             found[name] = seconds / len(used) * result.top_token[0].size
         return found
 

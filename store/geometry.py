@@ -28,11 +28,20 @@ class Shape:
         return self.hidden * (len(lengths) * self.layers * self.positions + per_token * int(lengths.sum()))
 
 
+def evenly_shared(jobs: float) -> int:
+    """A small number of jobs, rounded down to one that 2, 4 or 8 workers share without one idling."""
+    return 2 ** int(math.log2(max(jobs, 1))) if jobs < 16 else int(jobs)
+
+
 def _job_trials(shape: Shape, work: np.ndarray) -> int:
     """Trials per job: a full chunk, unless that leaves few jobs, long jobs or huge shards."""
     most = min(CHUNK_BYTES // (4 * shape.hidden), SHARD_BYTES // (4 * shape.layers * shape.positions * shape.hidden))
     total = int(work.sum())
-    jobs = max(math.ceil(len(work) / max(most, 1)), min(8, total // JOB_TOKENS[0]), math.ceil(total / JOB_TOKENS[1]))
+    jobs = max(
+        math.ceil(len(work) / max(most, 1)),
+        evenly_shared(min(8, total / JOB_TOKENS[0])),
+        math.ceil(total / JOB_TOKENS[1]),
+    )
     return max(math.ceil(len(work) / jobs), min(most, 32))
 
 

@@ -111,6 +111,16 @@ def _device(gpu: bool, placement: Placement) -> str | None:
     return "cuda" if gpu else None
 
 
+def _probe_inputs(grid: probes.ProbeGrid) -> dict[str, Any]:
+    return {
+        "activations": fingerprint(grid.data.resid.data),
+        "sites": [grid.data.layer.values.tolist(), grid.data.position.values.tolist()],
+        "targets": [[each.name, each.metric, fingerprint(each.values)] for each in grid.targets],
+        "covariates": fingerprint([problem.covariates for problem in grid.problems]),
+        "folds": fingerprint([grid.folds, *(problem.groups for problem in grid.problems)]),
+    }
+
+
 def probe(
     data: Data,
     target: str | Sequence[str],
@@ -166,18 +176,15 @@ def probe(
     variables = dict.fromkeys(by_fold, ((*cell, "fold"), "float64"))
     variables |= {"converged": (cell, "bool"), "prediction": ((*cell, "trial"), "float64")}
     variables |= {"null_score": ((*cell, "shuffle"), "float64")} if shuffles else {}
-    settings = (
-        {}
-        if out is None
-        else {
-            "activations": fingerprint(data.resid.data),
-            "targets": [[each.name, each.metric, fingerprint(each.values)] for each in grid.targets],
-            "covariates": fingerprint([problem.covariates for problem in grid.problems]),
-            "folds": fingerprint([fold_id, *(problem.groups for problem in grid.problems)]),
-            "sites": [data.layer.values.tolist(), data.position.values.tolist(), isinstance(target, str)],
-            **{"against": against, "penalties": attrs["penalties"], "shuffles": shuffles, "seed": seed},
-        }
-    )
+    settings: dict[str, Any] = {
+        "against": against,
+        "penalties": attrs["penalties"],
+        "shuffles": shuffles,
+        "seed": seed,
+        "cell": cell,
+    }
+    if out is not None:  # hashing activations that are in memory takes a while
+        settings |= _probe_inputs(grid)
     device = _device(gpu, placement)
     memory = memory_needed(data.sizes["trial"], data.sizes["hidden"] * (1 if against is None else 2))
     results = Results("probe", settings, table, variables, {"layer": 1, "position": 1}, stores_behind(data))

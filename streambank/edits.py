@@ -46,6 +46,7 @@ class Planned:
     sites: Callable[[int, int], list[np.ndarray]]
     marks: Callable[[int], Sequence[np.ndarray]] = lambda _: ()
     coords: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
     built_from: Sequence[str] = ()
     reads: Sequence[ShardWriter] = ()
 
@@ -169,6 +170,7 @@ class Replace:
             {"donors": source.fingerprint},
             positions.tokens,
             coords=source.coords,
+            attrs=getattr(self.donors, "attrs", {}),
             reads=stores_behind(self.source),
         )
 

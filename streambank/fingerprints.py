@@ -16,12 +16,14 @@ def fingerprint(value: Any) -> str:
     """A hash of arrays, or of lists or dicts of them. A lazy array's name stands for its store and its operations."""
     if hasattr(value, "dask"):
         return digest(value.name)
-    if isinstance(value, np.ndarray) and value.dtype != object:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return digest([str(each) for each in value.flat])
+    if isinstance(value, np.ndarray):
         content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         return digest([value.dtype.str, value.shape, xxhash.xxh3_64_hexdigest(content.data)])
     if isinstance(value, dict):
         return fingerprint([[str(key), each] for key, each in value.items()])
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, list | tuple):
         return digest([fingerprint(each) for each in value])
     return digest(value.item() if isinstance(value, np.generic) else value)
 

@@ -1,6 +1,7 @@
 """`sb.sweep`: plan an edit's grid as jobs, run them, and summarise the result."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -20,19 +21,15 @@ from .prompts import require_fits, token_rows
 from .readout import ReadoutLike, read_choices
 from .rows import read_rows
 from .store.files import Location
+from .sweep_jobs import SweepJobs
 from .templates import TemplateLike
-from .tokenizing import tokenizer_for
+from .tokenizing import Tokenizer, tokenizer_for
 from .trials import carried, trials_of
-from .workers.edits import Trial
 from .workers.placement import Placement
 from .workers.results import Results
-from .workers.scheduler import Job
-from .workers.spec import resolve
-from .workers.sweep import SweepJob
+from .workers.spec import ModelSpec, resolve
 
 log = logging.getLogger("streambank")
-JOB_TOKENS = (4096, 400_000)  # in tokens through the whole model
-JOB_VALUES = 1 << 24
 _MEASURES = "logits|top_token|choice_prob|generated|completion|number|mean_number|logit_diff|(top_|expected_)confidence"
 _OUR_NAMES = [
     rf"(null_|clean_|corrupt_)?({_MEASURES}|(top_token_)?change_rate|unparsed_rate)(_change|_recovery)?(_se|_floor)?",
@@ -76,22 +73,9 @@ def sweep(
     if readout is None and (not generate or values is not None):
         raise StreambankError("There is nothing to read. Give readout=[...] (which `values` needs), or generate=N.")
     if isinstance(trials, xr.Dataset):
-        if (
-            "token_id" not in trials
-            or "revision" not in trials.attrs
-            or any(x is not None for x in (template, bos, revision))
-        ):
-            raise StreambankError(
-                "Give trials from sb.open or sb.tokenize, which fix their own template, bos and revision; or give rows."
-            )
-        spec = stored_model(trials.attrs, model, dtype, trust_remote_code)
-        named = trials.attrs.get("tokenizer")
-        words = tokenizer_for(spec, tokenizer or (named if model is None and named != trials.attrs["model"] else None))
-        trials = with_trial_dim(trials)
-        if model_id(trials) != spec.id:
-            raise StreambankError(
-                "These trials are not from the model that their attributes name. Sweep one store at a time."
-            )
+        if any(option is not None for option in (template, bos, revision)):
+            raise StreambankError("These trials already have their template, bos and revision. Leave those out.")
+        trials, spec, words = _with_model(trials, model, dtype, tokenizer, trust_remote_code)
     elif model is None:
         raise StreambankError("A sweep from rows needs model= and template=.")
     else:
@@ -109,55 +93,56 @@ def sweep(
     choices, coords = read_choices(readout, values, trials, words)
     completions = Completions(spec, words, generate, stop) if generate else None
     table = _table(trials, planned, coords | ({"step": np.arange(generate)} if generate else {}))
-    table.attrs = (
-        model_attrs(spec)
-        | {"edit": type(edit).__name__, "overlap": int(table.overlap.sum())}
-        | getattr(getattr(edit, "donors", None), "attrs", {})
-    )
+    table.attrs = model_attrs(spec) | {
+        "edit": type(edit).__name__,
+        "overlap": int(table.overlap.sum()),
+        **planned.attrs,
+    }
     variables = _variables(table, isinstance(edit, Restore))
-    costs = _costs(planned, layout.lengths, table.sizes.get("strength", 1), spec.n_layers, generate)
+    jobs = SweepJobs(planned, prompts, choices, spec.n_layers, completions.decoding if completions else None)
+    values_per_trial = sum(math.prod(table.sizes[dim] for dim in dims[1:]) for dims, _ in variables.values())
     if dry_run:
-        size = sum(4 * int(np.prod([table.sizes[dim] for dim in dims])) for dims, _ in variables.values())
-        passes = int(planned.present.sum()) * len(planned.layers.groups) * table.sizes.get("strength", 1)
-        return table.assign_attrs(passes=passes, tokens=int(costs.sum() + layout.lengths.sum()), estimated_bytes=size)
-    settings = (
-        {}
-        if out is None
-        else {
-            **{"edit": type(edit).__name__, "revision": spec.revision, "dtype": spec.dtype, **planned.settings},
-            "trials": fingerprint([table[name].values for name in table.coords if table[name].dims == ("trial",)]),
-            "layers": [planned.layers.labels.tolist(), planned.layers.groups],
-            "positions": planned.positions
-            and [planned.positions.labels.tolist(), fingerprint(planned.positions.ranges)],
-            "readout": fingerprint([choices, *(table[name].values for name in ("choice", "value") if name in table)]),
-            "generation": completions and completions.settings,
-        }
-    )
-    per_trial = max(int(np.prod([table.sizes[dim] for dim in dims[1:]])) for dims, _ in variables.values())
-    block = _block(costs, layout.lengths, per_trial, split_positions=planned.positions is not None)
-
-    def job(region: dict[str, slice]) -> Job:
-        part, cells = region["trial"], region.get("position", slice(0, 1))
-        own = [
-            Trial(
-                prompts[i],
-                choices[i],
-                [planned.sites(i, p) if planned.present[i, p] else None for p in range(cells.start, cells.stop)],
-                planned.marks(i),
-            )
-            for i in range(part.start, part.stop)
-        ]
-        run = SweepJob(
-            own, planned.layers.groups, planned.for_job(part, cells), completions.decoding if completions else None
+        return table.assign_attrs(
+            passes=jobs.passes, tokens=jobs.cost, estimated_bytes=4 * values_per_trial * len(prompts)
         )
-        return Job(run, cost=costs[part, cells].sum() + layout.lengths[part].sum())
 
     def summary(result: xr.Dataset) -> xr.Dataset:
         texts = _read_generated(result, completions) if completions else {}
         return metrics(result.assign(texts)).assign(texts)
 
-    results = Results("sweep", settings, table, variables, block, planned.reads)
-    return results.compute(job, placement, out, "tokens", model=spec, summary=summary)
+    results = Results(
+        "sweep", _settings(table, planned, completions), table, variables, jobs.block(values_per_trial), planned.reads
+    )
+    return results.compute(jobs.at, placement, out, "tokens", model=spec, summary=summary)
+
+
+def _with_model(
+    trials: xr.Dataset, model: Any, dtype: Any, tokenizer: Any, trust_remote_code: bool
+) -> tuple[xr.Dataset, ModelSpec, Tokenizer]:
+    if "token_id" not in trials or "revision" not in trials.attrs:
+        raise StreambankError("This dataset has lost its tokens or its attributes. Give a selection from sb.open.")
+    spec, trials = stored_model(trials.attrs, model, dtype, trust_remote_code), with_trial_dim(trials)
+    if model_id(trials) != spec.id:
+        raise StreambankError(
+            "These trials are not from the model that their attributes name. Sweep one store at a time."
+        )
+    if tokenizer is None and model is None and trials.attrs.get("tokenizer") != trials.attrs["model"]:
+        tokenizer = trials.attrs.get("tokenizer")
+    return trials, spec, tokenizer_for(spec, tokenizer)
+
+
+def _settings(table: xr.Dataset, planned: Planned, completions: Completions | None) -> dict[str, Any]:
+    """What must be equal for a stored sweep to be resumed."""
+    positions = planned.positions
+    return {
+        **{name: table.attrs[name] for name in ("edit", "revision", "dtype")},
+        **planned.settings,
+        "trials": fingerprint([coord.values for coord in table.coords.values() if coord.dims == ("trial",)]),
+        "layers": [planned.layers.labels.tolist(), planned.layers.groups],
+        "positions": [positions.labels.tolist(), fingerprint(positions.ranges)] if positions else None,
+        "readout": fingerprint([table[name].values for name in ("choice", "choice_token", "value") if name in table]),
+        "generation": completions.settings if completions else None,
+    }
 
 
 def _table(trials: xr.Dataset, planned: Planned, coords: dict[str, Any]) -> xr.Dataset:
@@ -187,27 +172,6 @@ def _variables(table: xr.Dataset, corrupts: bool) -> dict[str, tuple[Sequence[st
         for prefix, dims in (passes | ({"corrupt_": ["trial"]} if corrupts else {})).items()
         for name, (last, dtype) in read.items()
     }
-
-
-def _costs(planned: Planned, lengths: np.ndarray, variants: int, depth: int, steps: int) -> np.ndarray:
-    """(trial, position): the work of the cells and the null edit, in tokens through the whole model."""
-    shares = [(depth - min(group) - (planned.positions is not None)) / depth for group in planned.layers.groups]
-    runs = len(shares) * variants + 1
-    reached = (lengths[:, None] - planned.first) * (sum(shares) * variants + max(shares))
-    return planned.present * (reached + runs * (0.25 + max(steps - 1, 0)))
-
-
-def _block(costs: np.ndarray, lengths: np.ndarray, per_trial: int, split_positions: bool) -> dict[str, int]:
-    """Blocks of trials that give many jobs of a useful size. Positions are split only if one trial is too much."""
-    count, positions = costs.shape
-    per_job = float(np.clip((costs.sum() + lengths.sum()) / 32, *JOB_TOKENS))
-    trial_cost = (costs.sum() + lengths.sum()) / count
-    trials = int(np.clip(min(per_job / trial_cost, JOB_VALUES / per_trial), 1, count))
-    block = {"trial": -(-count // -(-count // trials))}
-    if split_positions:  # each part repeats the clean pass, so parts stay large beside it
-        parts = max(1, int(trial_cost / max(per_job, 30 * lengths.mean())), per_trial // JOB_VALUES)
-        block["position"] = -(-positions // parts)
-    return block
 
 
 def _read_generated(result: xr.Dataset, completions: Completions) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """On a real two-node Ray with fake GPUs, and on S3."""
 
-import contextlib
 import json
 import os
 import sys
@@ -22,6 +21,7 @@ from streambank.workers.scheduler import Job
 from streambank.workers.spec import resolve
 
 import streambank as sb
+from benchmarks.scaling import stand_in
 from streambank import service
 
 
@@ -35,19 +35,6 @@ def harness(tmp_path_factory, store):
         found = faults.Harness(folder, expected, cluster, s3)
         found.in_process = in_process
         yield found
-
-
-def stand_in():
-    class NoModel:  # defined here, so that it is sent to the workers whole
-        loaded = None
-
-        def runner(self, *_):
-            return self
-
-        def evaluating(self):
-            return contextlib.nullcontext()
-
-    return NoModel()
 
 
 def changed_datasets(data):

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from test_cli import invoke
 
+from benchmarks import gpu
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -42,9 +44,6 @@ def test_the_patching_map_has_the_published_values():
 
 
 def test_the_gpu_benchmark_works_at_a_tiny_size(capsys, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import gpu
-
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("logging.Logger.addFilter", lambda *_: None)
     monkeypatch.setattr(gpu, "SHAPES", {"Gemma 3 27B": gpu.SHAPES["Gemma 3 27B"]})

@@ -8,7 +8,7 @@ from streambank.workers import attention, runner
 from test_extract import stop_after
 
 import streambank as sb
-from streambank import sweeps
+from streambank import sweep_jobs
 
 READ = {"readout": tiny.CHOICES}
 
@@ -187,7 +187,7 @@ def test_a_killed_sweep_resumes(few, vectors, tmp_path, monkeypatch):
         )
 
     expected = job()
-    monkeypatch.setattr(sweeps, "JOB_TOKENS", (100, 100))
+    monkeypatch.setattr(sweep_jobs, "JOB_TOKENS", (100, 100))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
         done = stop_after(patch, 2)
         job(out=tmp_path)

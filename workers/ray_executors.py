@@ -160,6 +160,7 @@ class RayModel(Executor):
         self.environment, session = ray.worker_environment(), ray.session()
         self.looked = -float("inf")
         self.failed_starts = 0
+        self.nodes: dict[str, dict[str, float]] = {}
         pool.drop(lambda actor: actor.session != session or actor.gpus != self.gpus)
         pool.reap_when_idle()
 

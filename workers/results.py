@@ -1,12 +1,15 @@
 """Jobs whose small results form one dataset, in memory or in a store that can be resumed."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import psutil
 import xarray as xr
 
+from ..errors import StreambankError
 from ..store.damage import jobs_to_do
 from ..store.datasets import open_store
 from ..store.files import Location
@@ -58,6 +61,11 @@ class Results:
         """Run `job_at(region)` for each block not yet stored, and add the variables of `summary(result)`."""
         arrays, corners, sizes = self._arrays(), self.corners(), self.table.sizes
         regions = [{dim: slice(at, min(at + self.block[dim], sizes[dim])) for dim, at in c.items()} for c in corners]
+        size = sum(math.prod(spec.shape) * spec.numpy_dtype.itemsize for spec in arrays.values())
+        if out is None and size > psutil.virtual_memory().available / 2:
+            raise StreambankError(
+                f"The result would take {size / 1e9:.1f} GB of memory. Pass out= to store it as it is made."
+            )
         store = None if out is None else self._store(out, arrays, regions)
         numbers = list(range(len(corners))) if store is None else jobs_to_do(store)
         writer = ShardWriter(store.files, store.plan.salt, arrays) if store else None
