@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 
+import psutil
 import torch
 from streambank.workers.placement import Placement
 from streambank.workers.scheduler import Job
