@@ -34,7 +34,7 @@ def column(data: xr.Dataset, name: str) -> pd.Series:
     return pd.Series(data[name].values)
 
 
-def _read(data: xr.Dataset, name: str) -> pd.Series:
+def _read(data: xr.Dataset, name: str, as_classes: bool = False) -> pd.Series:
     """A column as numbers if it spells numbers or truth values, else as text; NaN where it is blank."""
     series = column(data, name)
     if not pd.api.types.is_numeric_dtype(series):
@@ -42,6 +42,12 @@ def _read(data: xr.Dataset, name: str) -> pd.Series:
         words = text.str.lower()
         numbers = pd.to_numeric(words.map(lambda word: {"true": "1", "false": "0"}.get(word, word)), errors="coerce")
         spelled = numbers.notna().any() and (numbers.notna() | words.isin(_MISSING)).all()
+        odd = text[numbers.isna() & ~words.isin(_MISSING)]
+        if len(odd) and not as_classes and words.str.fullmatch(r"[-+]?[\d.,\s]*\d\s*%?").mean() > 0.5:
+            raise StreambankError(
+                f"{name!r} is mostly numbers, but trial {data.trial.values[odd.index[0]]} has {odd.iloc[0]!r}. Write "
+                "numbers as 1234.5 and leave missing ones blank; or, if these are classes, pass kind='classes'."
+            )
         # Two spellings of one number, such as 7 and 007, may be two classes.
         if not spelled or numbers[words.str.fullmatch(r"0\d+")].notna().any():
             return text.where(text != "")
@@ -56,7 +62,7 @@ def _read(data: xr.Dataset, name: str) -> pd.Series:
 def read_target(data: xr.Dataset, name: str, kind: str | None, usable: np.ndarray) -> Target:
     if kind not in (None, *KINDS):
         raise StreambankError(f"Unknown kind {kind!r}. Use one of: {listing(KINDS)}.")
-    series = _read(data, name).where(usable)
+    series = _read(data, name, kind == "classes").where(usable)
     numeric, distinct = pd.api.types.is_numeric_dtype(series), series.nunique()
     if distinct < 2:
         state = "is constant" if distinct else "is missing"

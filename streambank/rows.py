@@ -217,7 +217,9 @@ def _read_table(path: Path, text: str, columns: Sequence[str] | None) -> Iterato
     separator = declared[1] if declared else _separator(text, "\t" if path.suffix.lower() == ".tsv" else ",")
     # TSV is written both with CSV's quoting and with none; only the first kind parses strictly.
     quoting = csv.QUOTE_NONE if separator == "\t" and not _is_quoted(text) else csv.QUOTE_MINIMAL
-    records = _records(path, text, separator, quoting)
+    first = text.lstrip().partition("\n")[0]  # a header like "a, b" shows that such spaces are only layout
+    spaced = not columns and first.count(separator) == first.count(separator + " ") > 0
+    records = _records(path, text, delimiter=separator, quoting=quoting, skipinitialspace=spaced)
     header = list(columns) if columns else _header(path, records)
     for line, fields in records:
         if len(fields) < len(header) or any(fields[len(header) :]):
@@ -240,8 +242,8 @@ def _is_quoted(text: str) -> bool:
         return False
 
 
-def _records(path: Path, text: str, separator: str, quoting: Any) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True)
+def _records(path: Path, text: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), strict=True, **dialect)
     try:
         yield from ((reader.line_num, fields) for fields in reader if any(field.strip() for field in fields))
     except csv.Error as error:

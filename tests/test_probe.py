@@ -226,6 +226,8 @@ def test_missing_labels_are_left_out_and_text_labels_are_read():
         ("missing", np.full(50, np.nan), {}),
         ("too rare", np.arange(50) < 3, {}),
         ("infinite", np.r_[np.inf, np.arange(49)], {}),
+        ("mostly numbers", np.array(["0,15", "0,55", "0,95", "1", "0"] * 10), {}),
+        ("#DIV/0!", np.array(["#DIV/0!", *map(str, range(49))]), {}),
         ("positive", np.arange(50.0), {"penalties": [0]}),
         ("no per-trial column", np.arange(50.0), {"covariates": ["nothing"]}),
         ("would leak", np.arange(50.0), {"folds": "kind", "groups": "label"}),

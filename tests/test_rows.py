@@ -26,6 +26,9 @@ FORMS = {
     "crlf.csv": CSV.replace("\n", "\r\n"),
     "empty-rows.csv": "\n,,\n" + CSV.replace("Plain", "\n,,\nPlain") + "\n\n",
     "header-case.csv": CSV.replace("question,answer", " Question ,ANSWER"),
+    "spaced.csv": "".join(
+        ", ".join('"' + v.replace('"', '""') + '"' for v in row) + "\n" for row in [FRAME, *FRAME.values]
+    ),
     "indexed.csv": FRAME.to_csv(),
     "array.json": json.dumps(ROWS, indent=1),
     "wrapped.json": json.dumps({"Version": 1, "Data": ROWS}),
