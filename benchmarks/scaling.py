@@ -21,9 +21,6 @@ def stand_in():
     class NoModel:  # defined here, so that it is sent to the workers whole
         loaded = None
 
-        def runner(self, *_):
-            return self
-
         def evaluating(self):
             return contextlib.nullcontext()
 

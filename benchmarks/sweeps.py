@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from streambank.workers.local import runner_of
 from streambank.workers.spec import resolve
 
 import streambank as sb
@@ -167,7 +168,7 @@ class Bench:
         grid, starts = {"layers": self.layers, "positions": positions}, [self.at(p) for p in positions]
         resid, donors = self.data.resid, np.roll(np.arange(count), 1)
         begin, end = (self.data[name].sel(span="answer").values.astype(int) for name in ("span_start", "span_stop"))
-        model = resolve(self.model, self.dtype).runner(1).model
+        model = runner_of(resolve(self.model, self.dtype)).model
         ids = torch.tensor([t for ids, a, b in zip(self.prompts, begin, end) for t in ids[a:b]], device=model.device)
         places = np.concatenate([np.arange(n) for n in end - begin])
         embedded = model.get_input_embeddings()(ids).detach().float().cpu()

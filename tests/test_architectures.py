@@ -6,6 +6,7 @@ import reference as ref
 import tiny
 import torch
 from conftest import REAL
+from streambank.workers.local import runner_of
 from streambank.workers.spec import resolve
 
 import streambank as sb
@@ -45,7 +46,7 @@ class Case:
 
 
 def test_the_fast_path_serves_all_but_the_models_known_to_need_plain_passes(case):
-    assert (resolve(case.name, "float32").runner(1).packed is None) == (case.kind in tiny.PLAIN)
+    assert (runner_of(resolve(case.name, "float32")).packed is None) == (case.kind in tiny.PLAIN)
 
 
 def test_stored_values(case):
@@ -181,3 +182,8 @@ def test_generate(case):
                 assert expected[token] > expected.max() - 1e-3
                 assert logprob == pytest.approx(float(expected[token]), abs=1e-3)
                 ids = [*ids, token]
+
+
+@pytest.mark.parametrize("name", REAL.values())
+def test_bfloat16_noise_does_not_fail_the_fast_paths_check(name):
+    assert runner_of(resolve(name, "bfloat16")).packed is not None

@@ -16,6 +16,19 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def runner_of(model: Any, gpus: int = 1, threads: int | None = None) -> Any:
+    """A `ModelSpec`, loaded in this process. Anything else is a runner already."""
+    if not isinstance(model, ModelSpec):
+        return model
+    import torch
+
+    from .runner import runner_for
+
+    if threads:
+        torch.set_num_threads(threads)
+    return runner_for(model, gpus)
+
+
 class LocalModel(Executor):
     """Model jobs on the calling thread. One job may still be writing while the next computes."""
 
@@ -28,7 +41,7 @@ class LocalModel(Executor):
         self.started = [future for future in self.started if not future.done()]
         if len(self.started) > 1:
             return None
-        self.runner = self.runner or self.spec.runner(self.gpus)
+        self.runner = self.runner or runner_of(self.spec, self.gpus)
         future: Future[Any] = Future()
         try:
             with self.runner.evaluating():

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from ..errors import StreambankError
 from ..store.store import ShardWriter
 from . import ray_session as ray
+from .local import runner_of
 from .scheduler import Executor, Job, WorkerLost, settle
 from .spec import ModelSpec
 
@@ -36,7 +37,7 @@ class _Worker:
     def run(self, spec: ModelSpec, gpus: int, threads: int, stores: Sequence[ShardWriter], job: Any) -> Any:
         def compute() -> Any:
             _see(stores)
-            runner = spec.runner(gpus, threads)
+            runner = runner_of(spec, gpus, threads)
             with runner.evaluating():
                 return job(runner)
 

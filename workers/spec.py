@@ -47,16 +47,6 @@ class ModelSpec:
             )
         return int(layer) % self.n_layers
 
-    def runner(self, gpus: int, threads: int | None = None) -> Any:
-        """The model, loaded in this process."""
-        import torch
-
-        from .runner import runner_for
-
-        if threads:
-            torch.set_num_threads(threads)
-        return runner_for(self, gpus)
-
     def skeleton(self) -> Any:
         """The model without weights."""
         import torch
