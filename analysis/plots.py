@@ -123,6 +123,9 @@ def _plot_cells(result: xr.Dataset, metrics: Sequence[str], kind: str) -> Plot:
             draw_bars(ax, part, metric, hue)
         else:
             draw_lines(ax, part, metric, hue, legend=ax is axes[0])
+    for ax in axes:
+        if np.ptp(limits := ax.get_ylim()) < 1e-12:  # flat lines would otherwise get an axis of rounding errors
+            ax.set_ylim(limits[0] - 0.05, limits[0] + 0.05)
     return figure
 
 
@@ -179,6 +182,9 @@ def draw_lines(ax: Any, result: xr.Dataset, metric: str, hue: str, legend: bool 
         else:
             ax.vlines(x, *_error_range(line, metric), color=drawn.get_color())
     _draw_floor(ax.axhspan, ax.axhline, result, metric)
+    ax.set_xlim(x.min() - 0.5, x.max() + 0.5)
+    if result[metric].isnull().all():
+        ax.text(0.5, 0.5, "undefined", ha="center", color="0.4", transform=ax.transAxes)
     if numeric and len(x) > 1:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
