@@ -39,6 +39,7 @@ bench-gpu: .venv/ready
 	touch $@
 
 .venv/dev-ready: .venv/ready
+	$(BIN)/pip install -q --upgrade pip  # an old one takes many minutes to reconcile moto and s3fs
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
 
