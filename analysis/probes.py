@@ -65,7 +65,7 @@ class ProbeGrid:
                 self.counts.min(),
                 len(usable),
             )
-        self.constant = same_in_every_trial(data.isel(trial=self.wanted))
+        self.constant = same_in_every_trial(data.drop_vars("resid").isel(trial=self.wanted))
         linked = self._groups(groups)
         classes = [np.nan_to_num(t.values[self.wanted], nan=-1) for t in self.targets if t.classes]
         strata = np.unique(np.stack([np.zeros(len(linked)), *classes], 1), axis=0, return_inverse=True)[1].ravel()

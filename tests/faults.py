@@ -33,7 +33,6 @@ VALUES = {"extract": "resid", "probe": "fold_score", "sweep": "logits"}
 
 
 def run_job(name, folder, out, **place):
-    logging.getLogger("streambank").setLevel(logging.ERROR)
     if name == "extract":
         return sb.extract(
             f"{folder}/model", tiny.make_rows(600), template=tiny.TEMPLATE, positions=tiny.POSITIONS, out=out, **place
@@ -48,6 +47,7 @@ def run_job(name, folder, out, **place):
 
 def drive(environment, *args, **place):
     os.environ.update(environment)
+    logging.getLogger("streambank").setLevel(logging.ERROR)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         run_job(*args, **place)
@@ -196,6 +196,7 @@ def main():
     parser.add_argument("--count", type=int, default=108)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments, before = parser.parse_args(), set(psutil.Process().children(recursive=True))
+    logging.getLogger("streambank").setLevel(logging.ERROR)
     faults, tally = [fault for fault in FAULTS if fault != "full disk" or can_mount()], Counter()
     with tempfile.TemporaryDirectory() as folder:
         expected = prepare(folder)
