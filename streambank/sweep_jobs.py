@@ -6,7 +6,7 @@ from .edits import Planned
 from .store.geometry import evenly_shared
 from .workers.edits import Trial
 from .workers.generate import Decoding
-from .workers.scheduler import Job
+from .workers.scheduler import Deferred, Job
 from .workers.sweep import SweepJob
 
 JOB_TOKENS = (4096, 400_000)
@@ -41,10 +41,12 @@ class SweepJobs:
         return block
 
     def at(self, region: dict[str, slice]) -> Job:
-        planned, part, cells = self.planned, region["trial"], region.get("position", slice(0, 1))
-        trials = []
+        part, cells = region["trial"], region.get("position", slice(0, 1))
+        return Job(Deferred(lambda: self._job(part, cells)), self.costs[part, cells].sum() + self.lengths[part].sum())
+
+    def _job(self, part: slice, cells: slice) -> SweepJob:
+        planned, trials = self.planned, []
         for i in range(part.start, part.stop):
             sites = [planned.sites(i, p) if planned.present[i, p] else None for p in range(cells.start, cells.stop)]
             trials.append(Trial(self.prompts[i], self.choices[i], sites, planned.marks(i)))
-        run = SweepJob(trials, planned.layers.groups, planned.for_job(part, cells), self.decoding)
-        return Job(run, cost=self.costs[part, cells].sum() + self.lengths[part].sum())
+        return SweepJob(trials, planned.layers.groups, planned.for_job(part, cells), self.decoding)

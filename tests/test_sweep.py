@@ -277,3 +277,12 @@ def test_generation_continues_from_corrupt_and_knocked_out_prompts(few, model):
             for _ in range(3):
                 ids.append(int(ref.run(model, ids, **options)[0].argmax()))
             assert result.generated.values[row].ravel().tolist() == ids[-3:]
+
+
+def test_jobs_are_spelled_out_only_as_they_start(ds, tmp_path, monkeypatch):
+    made, trial = [], sweep_jobs.Trial
+    monkeypatch.setattr(sweep_jobs, "Trial", lambda *parts: made.append(1) or trial(*parts))
+    stop_after(monkeypatch, 0)
+    with pytest.raises(RuntimeError, match="killed"):
+        sb.sweep(ds, sb.Replace(0), positions="each", out=tmp_path, **READ)
+    assert 0 < len(made) < ds.sizes["trial"] / 10

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 log = logging.getLogger("streambank")
@@ -22,6 +23,19 @@ class Job:
     run: Callable[..., Any]
     cost: float = 1  # in the progress bar's unit; the dearest jobs go first
     memory: int = 0
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A job's `run`, built only when it is called or sent to a worker, so that waiting jobs take no memory."""
+
+    build: Callable[[], Callable[..., Any]]
+
+    def __call__(self, *runner: Any) -> Any:
+        return self.build()(*runner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.build(),)
 
 
 class WorkerLost(RuntimeError):
