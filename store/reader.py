@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,12 @@ def _indices(key: Any, size: int) -> np.ndarray:
 
 def _pieces(indices: np.ndarray, step: int) -> list[tuple[int, Selector, Selector]]:
     """For each chunk that an axis touches: its number, the places in the output, and the places in the chunk."""
+    if len(indices) and isinstance(span := _as_slice(indices), slice):
+        edges = [span.start, *range((span.start // step + 1) * step, span.stop, step), span.stop]
+        return [
+            (a // step, slice(a - span.start, b - span.start), slice(a % step, a % step + b - a))
+            for a, b in pairwise(edges)
+        ]
     chunk = indices // step
     order = np.argsort(chunk, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(chunk[order])) + 1) if len(order) else []

@@ -33,8 +33,8 @@ def check_fast_path(model: Any, blocks: torch.nn.ModuleList, name: str) -> tuple
     forms: list[Any] = []
     with blocks[0].register_forward_hook(lambda _, __, out: forms.append(with_hidden(out, torch.empty(0)))):
         expected = attempt(PlainEngine(model, blocks))
-    engine = PackedEngine(PackedModel(model, blocks, forms[0]))
     try:
+        engine = PackedEngine(PackedModel(model, blocks, forms[0]))
         if any(isinstance(module, torch.nn.Conv1d) for module in blocks.modules()):
             raise NotImplementedError("its blocks mix tokens outside attention")
         gap = _size(attempt(engine) - expected)

@@ -101,22 +101,3 @@ def float32_head(model: Any, choices: Tensor) -> Iterator[None]:
 
     with model.get_output_embeddings().register_forward_hook(refine):
         yield
-
-
-def onednn_linears(model: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
-    """oneDNN versions of the float32 CPU linear layers: torch's default library runs at half its rate on AMD cores."""
-    from transformers.pytorch_utils import Conv1D
-
-    if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return []
-    linear = torch.ops.mkldnn._linear_pointwise.default
-
-    def forward(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        return lambda x: linear(x, weight, bias, "none", [], "")
-
-    return [
-        (module, forward(module.weight if type(module) is nn.Linear else module.weight.t(), module.bias))
-        for module in model.modules()
-        if type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
-        if module.weight.dtype == torch.float32 and module.weight.device.type == "cpu"
-    ]

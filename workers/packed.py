@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .attention import AttentionPlan, Rule
-from .network import Scores, Stop, apply_writes, float32_head, forwards, hidden_of, onednn_linears, with_hidden
+from .kernels import faster_forwards
+from .network import Scores, Stop, apply_writes, float32_head, forwards, hidden_of, with_hidden
 from .runs import EMBED, TOKEN_EMBEDDING, Run, Write
 
 HEAD_VALUES = 1 << 24
@@ -31,7 +32,7 @@ class PackedModel:
 
     def __init__(self, model: Any, blocks: torch.nn.ModuleList, output_form: Any) -> None:
         self.model, self.blocks, self.output_form = model, blocks, output_form
-        self.linears = onednn_linears(model)
+        self.kernels = faster_forwards(model)
         self.device = model.get_input_embeddings().weight.device
 
     def call(self, tokens: np.ndarray, positions: np.ndarray, block: Callable[..., Tensor]) -> Tensor:
@@ -42,7 +43,7 @@ class PackedModel:
 
         blocks = [(each, partial(wrapped, layer, each.forward)) for layer, each in enumerate(self.blocks)]
         ids, position_ids = (torch.as_tensor(each, device=self.device).long()[None] for each in (tokens, positions))
-        with forwards([*blocks, *self.linears]), self._our_attention():
+        with forwards([*blocks, *self.kernels]), self._our_attention():
             # A padding mask stops transformers from making a packing rule of its own out of the positions.
             inputs = {"position_ids": position_ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
             return self.model(input_ids=ids, **inputs).logits[0]

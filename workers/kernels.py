@@ -1,0 +1,55 @@
+"""Faster ways to compute some of a model's modules, which differ from its own only in rounding."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+Forward = Callable[[Tensor], Tensor]
+COPY_SHARE = 1 / 8  # of the free memory: the most that a second copy of the weights may take
+
+
+def faster_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
+    modules = [module for module in model.modules() if "forward" not in module.__dict__]
+    gelu = partial(nn.functional.gelu, approximate="tanh")  # one pass over memory in place of eight
+    linears: list[Any] = [module for module in modules if _suits_onednn(module)]
+    copy = sum(module.weight.nbytes for module in linears) < COPY_SHARE * psutil.virtual_memory().available
+    return [
+        *((module, gelu) for module in modules if type(module) is NewGELUActivation),
+        *((module, _onednn(module, copy)) for module in linears),
+    ]
+
+
+def _suits_onednn(module: Any) -> bool:
+    if type(module) not in (nn.Linear, Conv1D) or type(module.weight) is not nn.Parameter:
+        return False
+    if module.weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    dtype = module.weight.dtype
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _onednn(module: Any, copy: bool) -> Forward:
+    """Torch's default float32 library runs at half oneDNN's rate on AMD cores.
+
+    A copy of the weight in oneDNN's own layout saves rearranging it at every call.
+    """
+    weight = module.weight.detach() if type(module) is nn.Linear else module.weight.detach().t()
+    if copy:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: linear(x, weight, module.bias, "none", [], "")
+
+
+def keep_freed_memory() -> None:
+    """Stop a pass's temporaries from being handed back to the system and faulted in again at every block.
+
+    glibc keeps twice the largest block that it has seen freed, for blocks of under 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
