@@ -7,7 +7,7 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from . import extraction, probes, scaling, storage, sweeps
+from . import commands, extraction, probes, scaling, storage, sweeps
 from .common import Peers, Row, tables
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "unusual": extraction.run_unusual,
     "sweeps": sweeps.run,
     "probes": probes.run,
+    "commands": commands.run,
     "storage": storage.run,
     "scaling": scaling.run,
 }

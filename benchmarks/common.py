@@ -1,6 +1,7 @@
 """What the benchmarks share: inputs, timing, the peers' process, and the rows of the table."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -57,6 +58,15 @@ def timed(call, repeats=1):
         result = call()
         best = min(best, time.perf_counter() - start)
     return best, result
+
+
+def cold_start(*arguments):
+    """Seconds and peak memory of a streambank command, in a new process."""
+    process = subprocess.Popen([*CLI, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    seconds, (_, status, usage) = timed(lambda: os.wait4(process.pid, 0))
+    if status:
+        raise RuntimeError(f"streambank {arguments[0]} failed")
+    return seconds, usage.ru_maxrss * 1024
 
 
 @dataclass

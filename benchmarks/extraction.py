@@ -1,8 +1,6 @@
 """Extraction to disk, timed through its last commit, against a bare forward pass and the peers."""
 
-import os
 import shutil
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,7 @@ import numpy as np
 import streambank as sb
 from streambank.prompts import token_rows
 
-from .common import CLI, MODELS, Row, questions, require_close, timed
+from .common import MODELS, Row, cold_start, questions, require_close, timed
 
 TEMPLATE = "Question: {question}\nAnswer: {answer}{PANL=\n}Confidence{CC=:}"
 POSITIONS = ["answer[-1]", "PANL", "CC"]
@@ -117,25 +115,8 @@ def command(model, rows, *flags):
 
     with tempfile.TemporaryDirectory() as folder:
         pd.DataFrame(rows).to_csv(f"{folder}/rows.csv", index=False)
-        arguments = [
-            "-m",
-            model,
-            "-d",
-            f"{folder}/rows.csv",
-            "-t",
-            TEMPLATE,
-            "-p",
-            ",".join(POSITIONS),
-            "-o",
-            f"{folder}/out",
-        ]
-        process = subprocess.Popen(
-            [*CLI, "extract", *arguments, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        seconds, (_, status, usage) = timed(lambda: os.wait4(process.pid, 0))
-        if status:
-            raise RuntimeError("streambank extract failed")
-        return seconds, usage.ru_maxrss * 1024
+        inputs = ["-m", model, "-d", f"{folder}/rows.csv", "-t", TEMPLATE, "-p", ",".join(POSITIONS)]
+        return cold_start("extract", *inputs, "-o", f"{folder}/out", *flags)
 
 
 def run(data, peers):

@@ -51,11 +51,14 @@ def write_path():
 
     memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
     for threads in sorted({1, cores()}):
-        with tempfile.TemporaryDirectory(dir=memory) as folder:
-            allowed = psutil.Process().cpu_affinity()
-            psutil.Process().cpu_affinity(allowed[:threads])
-            seconds, size = timed(lambda folder=folder, threads=threads: write(folder, threads + 1))
-            psutil.Process().cpu_affinity(allowed)
+        allowed, before, seconds = psutil.Process().cpu_affinity(), os.times(), np.inf
+        psutil.Process().cpu_affinity(allowed[:threads])
+        for _ in range(3):
+            with tempfile.TemporaryDirectory(dir=memory) as folder:
+                took, size = timed(lambda folder=folder, threads=threads: write(folder, threads + 1))
+            seconds = min(seconds, took)
+        psutil.Process().cpu_affinity(allowed)
+        user, system = np.subtract(os.times()[:2], before[:2])
         rate = count / seconds / 1e6
         yield Row(
             "Write path",
@@ -65,6 +68,7 @@ def write_path():
             rate / threads,
             " M/s a core",
             at_least=300,
+            note=f"{system / (user + system):.0%} of the CPU time is the kernel's",
         )
     with tempfile.TemporaryDirectory() as folder:
         seconds, _ = timed(lambda: write(folder, cores() + 1))
@@ -106,6 +110,7 @@ def read_path():
     if not np.array_equal(values[: len(block)], block[:, 2, 1]):
         raise AssertionError("the values read differ from those written")
     codec, _ = timed(lambda: [shards.decode_chunk(spec, chunk) for _ in jobs], 5)
+    copy, _ = timed(values.copy, 5)
     job, case = "Reading one layer and position", "3,000 by 5,376, one core"
     yield Row(
         job,
@@ -114,6 +119,7 @@ def read_path():
         f"the codec {values.size / codec / 1e6:.0f} M values/s",
         codec / seconds,
         at_least=0.5,
+        note=f"decoding, plus two copies into new memory, would reach {codec / (codec + 2 * copy):.2f}×",
     )
     needed = len(chunk) * trials / len(block)
     yield Row(
