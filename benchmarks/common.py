@@ -1,7 +1,6 @@
 """What the benchmarks share: inputs, timing, the peers' process, and the rows of the table."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,13 @@ from streambank.confidence.demo import demo_questions
 
 MODELS = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
 CLI = [sys.executable, "-m", "streambank"]
+# A child's peak memory starts at its parent's, so a small process stands between this one and the command.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
 
 
 @dataclass
@@ -62,11 +68,10 @@ def timed(call, repeats=1):
 
 def cold_start(*arguments):
     """Seconds and peak memory of a streambank command, in a new process."""
-    process = subprocess.Popen([*CLI, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    seconds, (_, status, usage) = timed(lambda: os.wait4(process.pid, 0))
-    if status:
-        raise RuntimeError(f"streambank {arguments[0]} failed")
-    return seconds, usage.ru_maxrss * 1024
+    found = subprocess.run([sys.executable, "-c", _MEASURE, *CLI, *arguments], capture_output=True, text=True)
+    if found.returncode:
+        raise RuntimeError(f"streambank {arguments[0]} failed:\n{found.stderr}")
+    return [float(each) for each in found.stdout.split()]
 
 
 @dataclass
@@ -103,13 +108,13 @@ class Peers:
             self.process = None
 
 
-def require_close(ours, theirs, dtype, what):
-    """Outputs must agree: to 1e-3 of their spread in float32, and to a tenth of their size in bfloat16."""
+def require_close(ours, theirs, dtype, what, rounding=0):
+    """They must agree to 1e-3 of their spread in float32; to a tenth of their size, and `rounding`, in bfloat16."""
     import numpy as np
 
     ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
     gap, size = np.sqrt(np.mean((ours - theirs) ** 2)), np.sqrt(np.mean(theirs**2))
-    if not gap <= (1e-3 * theirs.std() if dtype == "float32" else 0.1 * size):
+    if not gap <= (1e-3 * theirs.std() if dtype == "float32" else np.hypot(0.1 * size, rounding)):
         raise AssertionError(f"{what}: outputs differ by {gap:.3g}, on values of size {size:.3g}")
 
 

@@ -100,9 +100,11 @@ class Bench:
             used = sample if name == "skip layers" else sample[:: -(-len(sample) // 2)]
             seconds, logits = self.peers("sweep", peer=name, cells=used, batch=self.batch, **common)
             mine = ours if name == "skip layers" else ours[:: -(-len(sample) // 2)]
+            # Peers give logits in the model's dtype, whose steps are up to 1 at the size of GPT-2's. Ours are float32.
+            rounding = np.std(mine - torch.tensor(mine).to(getattr(torch, self.dtype)).float().numpy())
             if self.dtype != "float32":  # rounding shifts all of GPT-2's logits together, by several units
                 mine, logits = mine - mine.mean(-1, keepdims=True), logits - logits.mean(-1, keepdim=True)
-            require_close(mine, logits, self.dtype, f"{self.label}, {name}")
+            require_close(mine, logits, self.dtype, f"{self.label}, {name}", rounding)
             found[name] = seconds / len(used) * result.top_token[0].size
         return found
 
