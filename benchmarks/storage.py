@@ -110,7 +110,6 @@ def read_path():
     if not np.array_equal(values[: len(block)], block[:, 2, 1]):
         raise AssertionError("the values read differ from those written")
     codec, _ = timed(lambda: [shards.decode_chunk(spec, chunk) for _ in jobs], 5)
-    copy, _ = timed(values.copy, 5)
     job, case = "Reading one layer and position", "3,000 by 5,376, one core"
     yield Row(
         job,
@@ -119,7 +118,6 @@ def read_path():
         f"the codec {values.size / codec / 1e6:.0f} M values/s",
         codec / seconds,
         at_least=0.5,
-        note=f"decoding, plus two copies into new memory, would reach {codec / (codec + 2 * copy):.2f}×",
     )
     needed = len(chunk) * trials / len(block)
     yield Row(

@@ -1,5 +1,6 @@
 """Faster ways to compute some of a model's modules, which differ from its own only in rounding."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,9 +48,10 @@ def _onednn(module: Any, copy: bool) -> Forward:
     return lambda x: linear(x, weight, module.bias, "none", [], "")
 
 
-def keep_freed_memory() -> None:
-    """Stop a pass's temporaries from being handed back to the system and faulted in again at every block.
-
-    glibc keeps twice the largest block that it has seen freed, for blocks of under 32 MiB.
-    """
+def steady_memory() -> None:
+    """Settings that keep a process's memory level from pass to pass. They change no result."""
+    # oneDNN compiles a kernel for each shape, and by default keeps 1,024 of them. A pass uses a few dozen.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "96")
+    # glibc keeps twice the largest freed block of under 32 MiB. With less, each block faults its temporaries in anew.
     np.empty(31 << 20, np.uint8)

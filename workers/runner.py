@@ -15,7 +15,7 @@ import torch
 from ..errors import StreambankError, listing
 from .check import check_fast_path
 from .identity import folder_revision
-from .kernels import keep_freed_memory
+from .kernels import steady_memory
 from .network import Scores, find_blocks
 from .packed import PackedEngine
 from .plain import PlainEngine
@@ -83,7 +83,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Runner:
     def __init__(self, spec: ModelSpec, gpus: int = 1) -> None:
         self.spec = spec
-        keep_freed_memory()
+        steady_memory()
         self.model = load_model(spec, gpus) if spec.loaded is None else spec.loaded
         self.blocks = find_blocks(self.model)
         self.device = self.model.get_input_embeddings().weight.device
