@@ -5,10 +5,10 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 
-@pytest.mark.parametrize("copy_share", [0, 1])
+@pytest.mark.parametrize("copy_bytes", [0, 1 << 30])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_kernels_differ_from_float64_only_by_rounding(dtype, copy_share, monkeypatch):
-    monkeypatch.setattr(kernels, "COPY_SHARE", copy_share)
+def test_kernels_differ_from_float64_only_by_rounding(dtype, copy_bytes, monkeypatch):
+    monkeypatch.setattr(kernels, "COPY_BYTES", copy_bytes)
     torch.manual_seed(0)
     model = torch.nn.ModuleList(
         [torch.nn.Linear(70, 33), torch.nn.Linear(70, 70, bias=False), Conv1D(70, 70), NewGELUActivation()]

@@ -13,14 +13,14 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 Forward = Callable[[Tensor], Tensor]
-COPY_SHARE = 1 / 8  # of the free memory: the most that a second copy of the weights may take
+COPY_BYTES = 1 << 30  # the most for a second copy of the weights: free memory says nothing of a container's limit
 
 
 def faster_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
     modules = [module for module in model.modules() if "forward" not in module.__dict__]
     gelu = partial(nn.functional.gelu, approximate="tanh")  # one pass over memory in place of eight
     linears: list[Any] = [module for module in modules if _suits_onednn(module)]
-    copy = sum(module.weight.nbytes for module in linears) < COPY_SHARE * psutil.virtual_memory().available
+    copy = sum(module.weight.nbytes for module in linears) < min(COPY_BYTES, psutil.virtual_memory().available // 8)
     return [
         *((module, gelu) for module in modules if type(module) is NewGELUActivation),
         *((module, _onednn(module, copy)) for module in linears),
