@@ -31,3 +31,9 @@ def test_modules_with_a_forward_of_their_own_are_left_alone():
     wrapped = torch.nn.Linear(4, 4)
     wrapped.forward = lambda x: x
     assert kernels.faster_forwards(torch.nn.Sequential(Quantised(4, 4), wrapped)) == []
+
+
+def test_a_torch_without_the_private_operators_keeps_its_own_linear_layers(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), NewGELUActivation())
+    assert [module for module, _ in kernels.faster_forwards(model)] == [model[1]]

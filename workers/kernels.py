@@ -19,7 +19,7 @@ COPY_BYTES = 1 << 30  # the most for a second copy of the weights: free memory s
 def faster_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
     modules = [module for module in model.modules() if "forward" not in module.__dict__]
     gelu = partial(nn.functional.gelu, approximate="tanh")  # one pass over memory in place of eight
-    linears: list[Any] = [module for module in modules if _suits_onednn(module)]
+    linears: list[Any] = [module for module in modules if _suits_onednn(module)] if _has_onednn() else []
     copy = sum(module.weight.nbytes for module in linears) < min(COPY_BYTES, psutil.virtual_memory().available // 8)
     return [
         *((module, gelu) for module in modules if type(module) is NewGELUActivation),
@@ -27,10 +27,16 @@ def faster_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
     ]
 
 
+def _has_onednn() -> bool:
+    """These operators are private to torch, so a build may lack them."""
+    names = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
+    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in names)
+
+
 def _suits_onednn(module: Any) -> bool:
     if type(module) not in (nn.Linear, Conv1D) or type(module.weight) is not nn.Parameter:
         return False
-    if module.weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+    if module.weight.device.type != "cpu":
         return False
     dtype = module.weight.dtype
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
