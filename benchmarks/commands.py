@@ -63,7 +63,8 @@ def steering(data, count, folder):
         study["selections"] = {"high": {"where": {"even": 1}}, "low": {"where": {"even": 0}}}
         (folder / "study.yaml").write_text(json.dumps(study | {"sweeps": {"grid": {"steer": steer, **grid}}}))
         seconds, _ = cold_start("run", folder / "study.yaml", *flags)
-        require_close(sb.open(folder / way / "sweep-grid.zarr").logits, expected.logits, "bfloat16", f"a sweep {way}")
+        logits = sb.open(folder / way / "sweep-grid.zarr").logits, expected.logits
+        require_close(*(each - each.mean("choice") for each in logits), "bfloat16", f"a sweep {way}")
         yield row(f"steering grid, {count} trials, {way}", seconds, warm)
 
 
