@@ -1,5 +1,6 @@
 """What the benchmarks share: inputs, timing, the peers' process, and the rows of the table."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from streambank.confidence.demo import demo_questions
 
@@ -64,6 +67,16 @@ def timed(call, repeats=1):
         result = call()
         best = min(best, time.perf_counter() - start)
     return best, result
+
+
+@contextlib.contextmanager
+def on_cores(count):
+    allowed = psutil.Process().cpu_affinity()
+    psutil.Process().cpu_affinity(allowed[:count])
+    try:
+        yield
+    finally:
+        psutil.Process().cpu_affinity(allowed)
 
 
 def cold_start(*arguments):

@@ -6,14 +6,13 @@ import sys
 import tempfile
 import time
 
-import psutil
 import torch
 from streambank.workers.placement import Placement
 from streambank.workers.scheduler import Job
 
 import streambank as sb
 
-from .common import MODELS, Row, questions, timed
+from .common import MODELS, Row, on_cores, questions, timed
 from .extraction import POSITIONS, TEMPLATE
 
 
@@ -81,7 +80,7 @@ def run(data, _):
     sb.release()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    with _one_core():
+    with on_cores(1):
         extract(1, 4)
         one = {"extraction": extract(1, 400), "a sweep": sweep(1)}
     torch.set_num_threads(threads)
@@ -98,11 +97,3 @@ def run(data, _):
         )
     yield from stand_ins(32)
     sb.release()
-
-
-@contextlib.contextmanager
-def _one_core():
-    allowed = psutil.Process().cpu_affinity()
-    psutil.Process().cpu_affinity(allowed[:1])
-    yield
-    psutil.Process().cpu_affinity(allowed)

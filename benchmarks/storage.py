@@ -20,7 +20,7 @@ from streambank.workers.local import cores
 
 import streambank as sb
 
-from .common import CLI, MODELS, Row, questions, timed
+from .common import CLI, MODELS, Row, on_cores, questions, timed
 
 GEMMA = geometry.Shape(layers=62, positions=16, hidden=5376, token_layers=62)
 
@@ -51,13 +51,11 @@ def write_path():
 
     memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
     for threads in sorted({1, cores()}):
-        allowed, before, seconds = psutil.Process().cpu_affinity(), os.times(), np.inf
-        psutil.Process().cpu_affinity(allowed[:threads])
+        before, seconds = os.times(), np.inf
         for _ in range(3):
-            with tempfile.TemporaryDirectory(dir=memory) as folder:
+            with on_cores(threads), tempfile.TemporaryDirectory(dir=memory) as folder:
                 took, size = timed(lambda folder=folder, threads=threads: write(folder, threads + 1))
             seconds = min(seconds, took)
-        psutil.Process().cpu_affinity(allowed)
         user, system = np.subtract(os.times()[:2], before[:2])
         rate = count / seconds / 1e6
         yield Row(
