@@ -11,19 +11,16 @@ demo: .venv/ready
 test: .venv/dev-ready
 	$(BIN)/pytest
 
-# mypy must see store, workers and analysis inside the package, as they are installed.
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed
-	cp -R streambank build/typed/ && cp -R store workers analysis build/typed/streambank/
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache streambank
+	$(BIN)/mypy streambank
 
 wheel-check: .venv/ready
 	bash .ci/check-wheel
 
 faults: .venv/dev-ready
-	$(BIN)/python tests/faults.py --count 108
+	$(BIN)/python tests/support/faults.py --count 108
 
 bench: .venv/ready .venv-peers/ready
 	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(if $(DATA),--data $(DATA)) $(ONLY)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import StreambankError
-from .scoring import auroc
+from streambank.analysis.scoring import auroc
+from streambank.errors import StreambankError
 
 
 def calibration(confidence: Any, correct: Any, bins: int = 10) -> xr.Dataset:

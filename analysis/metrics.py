@@ -3,8 +3,8 @@
 import numpy as np
 import xarray as xr
 
-from ..errors import StreambankError
-from .folds import codes
+from streambank.analysis.probing.folds import codes
+from streambank.errors import StreambankError
 
 BLOCK_VALUES = 1 << 23
 _LEVELS = ("logit_diff", "top_confidence", "expected_confidence", "number")  # the rest are rates of change

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import StreambankError, listing
+from streambank.errors import StreambankError, listing
 
 DIMS = ("trial", "layer", "position", "hidden")
 Data = xr.Dataset | xr.DataArray

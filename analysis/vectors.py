@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .sites import load, model_id, require_finite
+from streambank.analysis.sites import load, model_id, require_finite
 
 ROUNDING = 1e-6  # a difference this small, beside the norm, has no direction
 BATCH_NOISE = 0.05  # the most that rounding moves an activation, in any dtype

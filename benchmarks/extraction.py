@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import streambank as sb
-from streambank.prompts import token_rows
+from streambank.inputs.prompts import token_rows
 
 from .common import MODELS, Row, cold_start, questions, require_close, timed
 

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 import xarray as xr
-from streambank.workers.local import cores
 
 import streambank as sb
+from streambank.workers.executors.local_tasks import cores
 
 from .common import Row, timed
 

@@ -7,10 +7,10 @@ import tempfile
 import time
 
 import torch
-from streambank.workers.placement import Placement
-from streambank.workers.scheduler import Job
 
 import streambank as sb
+from streambank.workers.executors.placement import Placement
+from streambank.workers.executors.scheduler import Job
 
 from .common import MODELS, Row, on_cores, questions, timed
 from .extraction import POSITIONS, TEMPLATE

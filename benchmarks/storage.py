@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import xarray as xr
+
+import streambank as sb
 from streambank.store import geometry, shards
 from streambank.store.activations import PositionWriter, TokenWriter
 from streambank.store.files import LocalFiles
 from streambank.store.plan import Plan
 from streambank.store.store import ShardWriter, Store
-from streambank.workers.local import cores
-
-import streambank as sb
+from streambank.workers.executors.local_tasks import cores
 
 from .common import CLI, MODELS, Row, on_cores, questions, timed
 

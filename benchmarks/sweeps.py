@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from streambank.workers.local import runner_of
-from streambank.workers.spec import resolve
 
 import streambank as sb
 from streambank.confidence.prompts import CLASSES
-from streambank.prompts import token_rows
+from streambank.inputs.prompts import token_rows
+from streambank.workers.executors.local_model import runner_of
+from streambank.workers.model.spec import resolve
 
 from .common import MODELS, Row, questions, require_close, timed
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from .reader import StoredArray
-from .shards import Index, Receipt, encode_chunk, shard_key, split_chunks
-from .store import ShardWriter
+from streambank.store.reader import StoredArray
+from streambank.store.shards import Index, Receipt, encode_chunk, shard_key, split_chunks
+from streambank.store.store import ShardWriter
 
 # Gives rows [start, stop) of one layer in float32, so that no more than a chunk is ever widened at once.
 Rows = Callable[[int, int, int], np.ndarray]

@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ..errors import DamagedStoreError
-from .reader import table_key
-from .shards import Receipt
-from .store import Store
+from streambank.errors import DamagedStoreError
+from streambank.store.reader import table_key
+from streambank.store.shards import Receipt
+from streambank.store.store import Store
 
 
 @dataclass

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import StreambankError
-from .files import Location
-from .metadata import array_attrs
-from .plan import digest
-from .reader import StoredArray
-from .shards import ArraySpec, Receipt
-from .store import Store
+from streambank.errors import StreambankError
+from streambank.store.files import Location
+from streambank.store.metadata import array_attrs
+from streambank.store.plan import digest
+from streambank.store.reader import StoredArray
+from streambank.store.shards import ArraySpec, Receipt
+from streambank.store.store import Store
 
 MOST_TASKS = 20_000
 _LAZY_TABLE = {"token_id", "tokens/packed_trial", "tokens/packed_token"}
@@ -86,6 +86,9 @@ def open_store(path: Location, *, tokens: bool = False, partial: bool = False) -
     if lost:
         return dataset.isel(trial=~np.isin(np.arange(dataset.sizes["trial"]), np.concatenate(lost)))
     return dataset
+
+
+open = open_store  # its public name
 
 
 def require_tokens(store: Store) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import StreambankError
+from streambank.errors import StreambankError
 
 Location = str | os.PathLike[str]
 Range = tuple[str, int, int]

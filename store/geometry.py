@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .shards import ArraySpec
+from streambank.store.shards import ArraySpec
 
 CHUNK_BYTES = 1 << 20
 SHARD_BYTES = 1 << 30

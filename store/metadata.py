@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .shards import BLOCK_BYTES, LEVEL, ArraySpec
+from streambank.store.shards import BLOCK_BYTES, LEVEL, ArraySpec
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}

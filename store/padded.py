@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import StreambankError, listing
-from .datasets import lazy, require_tokens, source_of, stored_arrays
-from .plan import digest
-from .reader import StoredArray
-from .store import Store
+from streambank.errors import StreambankError, listing
+from streambank.store.datasets import lazy, require_tokens, source_of, stored_arrays
+from streambank.store.plan import digest
+from streambank.store.reader import StoredArray
+from streambank.store.store import Store
 
 Layer = int | str
 

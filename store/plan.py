@@ -7,11 +7,15 @@ from typing import Any
 
 import xxhash
 
-from ..errors import DamagedStoreError, StreambankError
-from .files import Files
-from .shards import ArraySpec, Receipt
+from streambank.errors import DamagedStoreError, StreambankError
+from streambank.store.files import Files
+from streambank.store.shards import ArraySpec, Receipt
 
 FORMAT = 1
+# What a setting was in the stores that don't record it. For a setting that is not listed, it was None.
+SETTING_DEFAULTS: dict[str, Any] = {"edits": [], "scored": "first token"}
+# The setting that hashes all that a result's jobs are given. A result that lacks it is judged by the others.
+WORK = "work"
 
 
 def digest(value: Any) -> str:
@@ -70,11 +74,13 @@ class Plan:
         if kind != self.kind:
             raise StreambankError(f"{url} holds {self.kind}, not {kind}. Choose another `out`.")
         asked = json.loads(json.dumps(settings))
-        changes = [
-            f"{key} ({self.settings.get(key)!r:.200} in the store, {value!r:.200} now)"
-            for key, value in asked.items()
-            if self.settings.get(key) != value
-        ]
+        changes = []
+        for key in {**asked, **self.settings}:
+            stored, now = (side.get(key, SETTING_DEFAULTS.get(key)) for side in (self.settings, asked))
+            if stored != now and key != WORK:
+                changes.append(f"{key} ({stored!r:.200} in the store, {now!r:.200} now)")
+        if not changes and self.settings.get(WORK, asked.get(WORK)) != asked.get(WORK):
+            changes.append("inputs (tokens, labels, positions or values)")
         if changes:
             raise StreambankError(
                 f"{url} was made with different {' and '.join(changes)}. Repeat those settings, or choose "

@@ -9,9 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DamagedStoreError
-from .files import Files
-from .shards import ABSENT, ArraySpec, Index, Receipt, Tail, audit, decode_chunk, intact, parse_tail, shard_key
+from streambank.errors import DamagedStoreError
+from streambank.store.files import Files
+from streambank.store.shards import (
+    ABSENT,
+    ArraySpec,
+    Index,
+    Receipt,
+    Tail,
+    audit,
+    decode_chunk,
+    intact,
+    parse_tail,
+    shard_key,
+)
 
 Selector = slice | np.ndarray
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import DamagedStoreError, StreambankError
-from . import metadata
-from .files import SCRATCH, Files, Location, files_at
-from .plan import FORMAT, Plan, digest, read_record, receipts, write_record
-from .reader import StoredArray, table_key
-from .shards import ArraySpec, Index, Receipt, audit, encode_chunk, pack, shard_key, split_chunks
+from streambank.errors import DamagedStoreError, StreambankError
+from streambank.store import metadata
+from streambank.store.files import SCRATCH, Files, Location, files_at
+from streambank.store.plan import FORMAT, Plan, digest, read_record, receipts, write_record
+from streambank.store.reader import StoredArray, table_key
+from streambank.store.shards import ArraySpec, Index, Receipt, audit, encode_chunk, pack, shard_key, split_chunks
 
 Blocks = Mapping[str, tuple[Index, np.ndarray]]  # by array: a shard's index and its values
 

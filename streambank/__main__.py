@@ -1,3 +1,3 @@
-from .cli import main
+from streambank.cli import main
 
 main()

@@ -24,3 +24,8 @@ def listing(items: Iterable[object], limit: int = 20) -> str:
     """Items for a message, cut short after `limit`."""
     shown = [str(item) for item in islice(items, limit + 1)]
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "") or "none"
+
+
+def size_text(count: float) -> str:
+    power = next((i for i in range(5) if count < 999.5 * 1000**i), 5)
+    return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"

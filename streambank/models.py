@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .errors import StreambankError
-from .workers.runs import EMBED
-from .workers.spec import ModelSpec, resolve
+from streambank.errors import StreambankError
+from streambank.inputs.tokenizer import Tokenizer, tokenizer_for
+from streambank.workers.engine.runs import EMBED
+from streambank.workers.model.spec import ModelSpec, resolve
 
 
 def model_attrs(spec: ModelSpec) -> dict[str, Any]:
@@ -43,3 +44,10 @@ def stored_model(attrs: Mapping[str, Any], model: Any, dtype: Any, trust_remote_
             f"({spec.revision}). Pass the model that made them as model=, or extract again."
         )
     return spec
+
+
+def open_model(model: Any, options: Mapping[str, Any], weights: bool = True) -> tuple[ModelSpec, Tokenizer]:
+    """A model's spec and its tokenizer, from a public function's options. No weights are loaded."""
+    trusted = options.get("trust_remote_code", False)
+    spec = resolve(model, options.get("dtype"), options.get("revision"), trusted, weights)
+    return spec, tokenizer_for(spec, options.get("tokenizer"))

@@ -5,13 +5,11 @@ import tiny
 
 import streambank as sb
 
-REAL = {"real-gpt2": "openai-community/gpt2", "real-smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """A model's folder or hub name, from its name in `tiny.CONFIGS` or `REAL`."""
-    return cache(lambda name: REAL.get(name) or tiny.save_model(tmp_path_factory.mktemp(name), name))
+    """A model's folder or hub name, from its name in `tiny.CONFIGS` or `tiny.REAL`."""
+    return cache(lambda name: tiny.REAL.get(name) or tiny.save_model(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_cli import invoke
+from commands import invoke
 
 from benchmarks import gpu
 

@@ -20,9 +20,10 @@ def modules():
         parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "streambank"]
         ours, others = set(), set()
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                base = [*parts[: -node.level], *([node.module] if node.module else [])]
-                ours |= {".".join(base)} if node.module else {".".join([*base, alias.name]) for alias in node.names}
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("streambank."):
+                module = node.module.removeprefix("streambank.")
+                is_package = (ROOT / node.module.replace(".", "/")).is_dir()
+                ours |= {f"{module}.{alias.name}" for alias in node.names} if is_package else {module}
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 others |= {
                     name.split(".")[0]
@@ -35,7 +36,7 @@ def test_layers_import_only_downwards_and_without_cycles():
     for name, ours, others in modules():
         if (layer := name.split(".")[0]) in MAY_IMPORT:
             assert {each.split(".")[0] for each in ours} <= MAY_IMPORT[layer] and "streambank" not in others, name
-        assert "ray" not in others or name == "workers.ray_session"
+        assert "ray" not in others or name == "workers.executors.ray_session"
         assert layer != "store" or not others & {"torch", "transformers"}, name
     assert list(TopologicalSorter({name: ours for name, ours, _ in modules()}).static_order())
 
@@ -45,8 +46,9 @@ def test_the_study_uses_the_public_interface():
         if name.startswith("confidence."):
             assert {each for each in ours if not each.startswith("confidence")} <= {
                 "errors",
-                "outputs",
-                "config_files",
+                "options",
+                "studies.outputs",
+                "studies.config_files",
             }, name
 
 

@@ -9,10 +9,9 @@ import pandas as pd
 import xarray as xr
 
 import streambank as sb
-
-from ..errors import StreambankError
-from .context import Context, Format
-from .questions import Questions, hedges
+from streambank.confidence.context import Context, Format
+from streambank.confidence.questions import Questions, hedges
+from streambank.errors import StreambankError
 
 CLASS_TOKENS = 6
 MOST_UNPARSED, LEAST_SPREAD = 0.1, 0.05

@@ -9,8 +9,7 @@ import xarray as xr
 from scipy.special import stdtrit
 
 import streambank as sb
-
-from .experiments import Findings
+from streambank.confidence.experiments import Findings
 
 SUPPORTED, REFUTED, UNCLEAR = "supported", "not supported", "inconclusive"
 SMALLEST_EFFECT = 0.05  # of CC's peak

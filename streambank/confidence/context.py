@@ -9,9 +9,8 @@ import pandas as pd
 import xarray as xr
 
 import streambank as sb
-
-from ..outputs import Outputs
-from .settings import Settings
+from streambank.confidence.settings import Settings
+from streambank.studies.outputs import Outputs
 
 NUMBER_TOKENS = 4
 

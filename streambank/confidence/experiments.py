@@ -8,10 +8,9 @@ import numpy as np
 import xarray as xr
 
 import streambank as sb
-
-from .behaviour import Behaviour
-from .context import Context, Format
-from .trial_sets import TrialSets
+from streambank.confidence.behaviour import Behaviour
+from streambank.confidence.context import Context, Format
+from streambank.confidence.trial_sets import TrialSets
 
 log = logging.getLogger("streambank")
 MAIN = ["PANL", "PANL+1", "CC"]

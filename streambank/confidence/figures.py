@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 import streambank as sb
-
-from .claims import Effect, confidence_metric
-from .experiments import MAIN, Findings
+from streambank.confidence.claims import Effect, confidence_metric
+from streambank.confidence.experiments import MAIN, Findings
 
 _DISRUPTION = ["change_rate", "logit_diff_change"]
 

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 import streambank as sb
-
-from ..errors import StreambankError, listing
+from streambank.errors import StreambankError, listing
 
 Grader = str | Callable[[str, dict[str, Any]], bool] | None
 _ANSWER_COLUMNS = ("aliases", "answer.aliases", "answer.value", "answers", "answer", "a")

@@ -10,11 +10,11 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from . import claims
-from .behaviour import correlations
-from .context import Context
-from .experiments import MAIN, Findings
-from .figures import figures
+from streambank.confidence import claims
+from streambank.confidence.behaviour import correlations
+from streambank.confidence.context import Context
+from streambank.confidence.experiments import MAIN, Findings
+from streambank.confidence.figures import figures
 
 TITLES = {"class": "Ten classes", "numeric": "Numeric, 0 to 100", "minimal": "Minimal, 0 to 9"}
 # What the paper's text gives for Gemma 3 27B. For Qwen 2.5 7B it gives only the order.

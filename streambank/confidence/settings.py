@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from ..config_files import Strict, validated
-from ..errors import StreambankError, listing
-from . import prompts
+from streambank.confidence import prompts
+from streambank.errors import StreambankError, listing
+from streambank.studies.config_files import Strict, validated
 
 
 class Settings(Strict):

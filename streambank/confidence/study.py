@@ -1,22 +1,29 @@
 """`sb.confidence_study`: every step in order. Each keeps its result in a store, so a second call resumes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 import streambank as sb
+from streambank.confidence.behaviour import answer, rate
+from streambank.confidence.context import Context, Format
+from streambank.confidence.experiments import MAIN, STEERED, SWAPS, THROUGHOUT, WINDOWED, run_experiments, stored_sites
+from streambank.confidence.questions import Grader, Questions
+from streambank.confidence.report import write_report
+from streambank.confidence.settings import settings_for
+from streambank.errors import StreambankError
+from streambank.options import (
+    ClusterOptions,
+    ModelOptions,
+    RunOptions,
+    pick,
+    takes_options,
+)
+from streambank.studies.outputs import Location, Outputs
 
-from ..errors import StreambankError
-from ..outputs import Location, Outputs
-from .behaviour import answer, rate
-from .context import Context, Format
-from .experiments import MAIN, STEERED, SWAPS, THROUGHOUT, WINDOWED, run_experiments, stored_sites
-from .questions import Grader, Questions
-from .report import write_report
-from .settings import settings_for
 
-
+@takes_options
 def confidence_study(
     model: Any,
     data: Any,
@@ -30,13 +37,7 @@ def confidence_study(
     all_tokens: bool = False,
     seed: int = 0,
     dry_run: bool = False,
-    dtype: Any = None,
-    revision: str | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    workers: int | None = None,
-    gpus_per_worker: int | None = None,
-    address: str | None = None,
+    **options: Unpack[RunOptions],
 ) -> dict[str, Any]:
     """Run the verbal-confidence study, and give its verdicts and the path of its report.
 
@@ -45,10 +46,10 @@ def confidence_study(
     questions, folder = Questions(data, question, answers, correct), Outputs(out)
     if folder.files.names() and "answers.zarr" not in folder.files.names():
         raise StreambankError(f"{folder.url} holds other files, and no confidence study. Choose a new or empty folder.")
-    loading = {"dtype": dtype, "revision": revision, "tokenizer": tokenizer, "trust_remote_code": trust_remote_code}
+    loading, place = pick(options, ModelOptions), pick(options, ClusterOptions)
     about = sb.tokenize(model, ["a"], **loading).attrs
     chosen = settings_for(preset, about["n_layers"], about["hidden"], settings)
-    context = Context(model, loading, {"workers": workers, "address": address}, gpus_per_worker, chosen, folder, seed)
+    context = Context(model, loading, place, options.get("gpus_per_worker"), chosen, folder, seed)
     formats = context.formats()
     needs = _needs(context, questions, formats, all_tokens)
     if dry_run:

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from ..errors import StreambankError
-from .behaviour import Behaviour
-from .context import Context
+from streambank.confidence.behaviour import Behaviour
+from streambank.confidence.context import Context
+from streambank.errors import StreambankError
 
 
 class TrialSets:

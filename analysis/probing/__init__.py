@@ -1,0 +1,1 @@
+"""Linear probes: folds, designs, solvers and fitted probes."""

@@ -1,0 +1,188 @@
+"""One probe job: read a cell once, and cross-validate every target, partition and shuffle on it."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streambank.analysis.probing.descent import chances
+from streambank.analysis.probing.designs import Design, is_dual, make_design
+from streambank.analysis.probing.folds import assign_folds, codes
+from streambank.analysis.probing.matrices import BLOCK_BYTES, SPILL_BYTES, Device, Matrix, row_blocks
+from streambank.analysis.probing.solvers import Fit, Training, fixed_columns, logistic_regression, predict, ridge
+from streambank.analysis.probing.targets import Target
+from streambank.analysis.scoring import auroc, one_hot, r_squared
+from streambank.analysis.sites import load, require_finite
+from streambank.analysis.vectors import BATCH_NOISE
+
+INNER_FOLDS = 3
+
+
+@dataclass(frozen=True)
+class Site:
+    values: Any  # (trial, hidden), perhaps lazy
+    name: str
+    constant: bool  # every trial has the same tokens up to here
+
+
+def read_sites(sites: Sequence[Site], wanted: np.ndarray) -> Matrix:
+    """The wanted trials, with the sites side by side."""
+
+    def read(site: Site, rows: slice) -> np.ndarray:
+        values = load(site.values[rows])
+        values = (values if wanted[rows].all() else values[wanted[rows]]).astype(
+            np.result_type(values, np.float32), copy=False
+        )
+        require_finite(values, site.name)
+        if site.constant and len(values) and values.var(0).mean() < BATCH_NOISE**2 * (values**2).mean():
+            return np.zeros_like(values)
+        return values
+
+    blocks = row_blocks(len(wanted), sum(site.values.shape[1] for site in sites))
+    found = ([read(site, rows) for site in sites] for rows in blocks)
+    return Matrix((parts[0] if len(parts) == 1 else np.hstack(parts) for parts in found), spill=len(blocks) > 1)
+
+
+def memory_needed(trials: int, width: int) -> int:
+    side = trials if is_dual(trials * 4 // 5, width) else width
+    cell = 4 * trials * width
+    return (4 * cell if cell <= SPILL_BYTES else 8 * BLOCK_BYTES) + 40 * side**2 + min(8000 * trials, 600 << 20)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Targets that are known on the same trials, and so can share each fold's algebra."""
+
+    rows: np.ndarray  # among the trials that are read
+    numbers: list[int]  # of the targets
+    targets: list[Target]  # their values are (row, 1 + shuffle): the labels, then each shuffle of them
+    covariates: np.ndarray
+    groups: np.ndarray
+    folds: np.ndarray
+    strata: np.ndarray
+    penalties: np.ndarray
+    seed: int
+    _inner: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def _inner_folds(self, fold: int) -> np.ndarray:
+        if fold not in self._inner:
+            train = self.folds != fold
+            self._inner[fold] = assign_folds(self.groups[train], self.strata[train], INNER_FOLDS, self.seed + 1)
+        return self._inner[fold]
+
+    def fit(self, raw: Matrix, fold: int, models: Sequence[bool], device: Device, shuffled: bool) -> "FoldFit":
+        """Fit all trials outside a fold: one model with, or without, the covariates for each of `models`."""
+        try:
+            return FoldFit(self, raw, fold, models, device, shuffled, precise=False)
+        except device.xp.linalg.LinAlgError:  # float32 was too coarse for this data
+            return FoldFit(self, raw, fold, models, device, shuffled, precise=True)
+
+
+class FoldFit:
+    """For each target, a `Fit` whose columns are the models, then the shuffles."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        raw: Matrix,
+        fold: int,
+        models: Sequence[bool],
+        device: Device,
+        shuffled: bool,
+        precise: bool,
+    ) -> None:
+        train = np.flatnonzero(problem.folds != fold)
+        penalties = problem.penalties if raw.width else problem.penalties[-1:]
+        self.design: Design = make_design(raw, problem.rows[train], penalties.min(), device, precise)
+        self.fixed = fixed_columns(problem.covariates, train)
+        groups = codes(problem.groups[train])
+        training = Training(self.design, self.fixed[train], penalties, groups, partial(problem._inner_folds, fold))
+        shuffles = problem.targets[0].values.shape[1] - 1 if shuffled else 0
+        self.labels = [0] * len(models) + list(range(1, shuffles + 1))
+        uses = np.array([*models, *[False] * shuffles])
+        self.fits: dict[int, Fit] = {}
+        for classes in {len(target.classes or ()) for target in problem.targets}:
+            alike = [i for i, target in enumerate(problem.targets) if len(target.classes or ()) == classes]
+            y = np.hstack([problem.targets[i].values[train][:, self.labels] for i in alike])
+            if classes:
+                fit = logistic_regression(training, one_hot(y, classes), np.tile(uses, len(alike)))
+            else:
+                fit = ridge(training, y, np.tile(uses, len(alike)))
+            for i, own in zip(alike, np.split(np.arange(y.shape[1]), len(alike))):
+                self.fits[i] = Fit(fit.theta[:, own], fit.beta[:, own], fit.penalty[own], fit.converged[own])
+
+
+@dataclass(frozen=True)
+class CellJob:
+    site: Site
+    against: Site | None
+    wanted: np.ndarray
+    problems: Sequence[Problem]
+    partition: bool
+    device: str | None
+
+    def __call__(self) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = {}
+        with closing(read_sites([self.site], self.wanted)) as own:
+            if self.against is None:
+                self._validate(found, own, {"score": False} | ({"joint_score": True} if self.partition else {}))
+                if self.partition:
+                    self._validate(found, Matrix([np.empty((own.rows, 0))], spill=False), {"baseline_score": True})
+                return found
+            self._validate(found, own, {"score": False})
+            with closing(read_sites([self.against], self.wanted)) as other:
+                self._validate(found, other, {"baseline_score": True})
+                if self.against.name == self.site.name:  # one site twice would only halve the penalty
+                    self._validate(found, own, {"joint_score": True})
+                    return found
+                pairs = zip(*(_reblock(each, own.width + other.width) for each in (own, other)))
+                spill = len(row_blocks(own.rows, own.width + other.width)) > 1
+                with closing(Matrix(map(np.hstack, pairs), spill)) as both:
+                    self._validate(found, both, {"joint_score": True})
+        return found
+
+    def _validate(self, found: dict[str, np.ndarray], raw: Matrix, models: dict[str, bool]) -> None:
+        first, device = self.problems[0], Device(self.device)
+        targets, folds = sum(len(problem.targets) for problem in self.problems), int(first.folds.max()) + 1
+        shuffles = first.targets[0].values.shape[1] - 1
+        found.setdefault("converged", np.ones(targets, bool))
+        found |= {f"fold_{name}": np.zeros((targets, folds)) for name in models}
+        if main := "score" in models:
+            found["penalty"], found["null_score"] = np.zeros((targets, folds)), np.zeros((targets, shuffles))
+            found["prediction"] = np.full((targets, len(self.wanted)), np.nan)
+        for problem in self.problems:
+            for fold in range(folds):
+                fitted = problem.fit(raw, fold, list(models.values()), device, shuffled=main)
+                test = np.flatnonzero(problem.folds == fold)
+                for i, (number, target) in enumerate(zip(problem.numbers, problem.targets)):
+                    fit = fitted.fits[i]
+                    f = predict(fitted.design, fit, fitted.fixed[test], problem.rows[test])
+                    scores = [
+                        score(target, target.values[test, label], f[:, c]) for c, label in enumerate(fitted.labels)
+                    ]
+                    found["converged"][number] &= fit.converged.all()
+                    for name, value in zip(models, scores):
+                        found[f"fold_{name}"][number, fold] = value
+                    if main:
+                        found["penalty"][number, fold] = fit.penalty[0]
+                        found["null_score"][number] += np.divide(scores[len(models) :], folds)
+                        trials = np.flatnonzero(self.wanted)[problem.rows[test]]
+                        found["prediction"][number, trials] = readable(target.classes, f[:, 0])
+                fitted.design.z.close()
+                del fitted
+
+
+def _reblock(matrix: Matrix, width: int) -> Any:
+    return (np.vstack(list(matrix.take(np.arange(rows.start, rows.stop)))) for rows in row_blocks(matrix.rows, width))
+
+
+def score(target: Target, y: np.ndarray, f: np.ndarray) -> float:
+    return r_squared(y, f[:, 0]) if target.classes is None else auroc(one_hot(y, len(target.classes)), f)
+
+
+def readable(classes: Sequence[str] | None, f: np.ndarray) -> np.ndarray:
+    """Outputs as one number a trial: the value, the second class's probability, or the likeliest class's number."""
+    return f[:, 0] if classes is None else chances(f)[:, 0] if len(classes) == 2 else f.argmax(1)

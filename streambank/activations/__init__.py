@@ -1,0 +1,1 @@
+"""Making stores of activations, and the jobs that read them."""

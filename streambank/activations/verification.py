@@ -1,0 +1,46 @@
+"""`sb.verify`: find damage in a store, and repair it."""
+
+from typing import Any, Unpack
+
+from streambank.activations.extraction import run_extraction
+from streambank.errors import StreambankError
+from streambank.models import stored_model
+from streambank.options import (
+    PlacementOptions,
+    takes_options,
+)
+from streambank.store.damage import find_damage, reopen_damaged
+from streambank.store.files import Location
+from streambank.store.store import Store
+from streambank.workers.executors.placement import Placement
+
+
+@takes_options
+def verify(
+    path: Location,
+    *,
+    repair: bool = False,
+    model: Any = None,
+    trust_remote_code: bool = False,
+    **options: Unpack[PlacementOptions],
+) -> list[str]:
+    """Check every byte of a store, and give the files that are damaged or missing. `repair` recomputes only those."""
+    store = Store(path)
+    damage, finished = find_damage(store, deep=True), store.finished
+    if not repair or (finished and not damage.files):
+        return damage.files
+    recompute = bool(damage.jobs) or len(store.committed()) < len(store.plan.jobs)
+    spec = None
+    if recompute and store.plan.kind == "activations":
+        spec = stored_model(store.attrs, model, store.attrs["dtype"], trust_remote_code)
+    reopen_damaged(store, damage)
+    store.restore_table()
+    if spec:
+        run_extraction(store, spec, Placement.of(options))
+    elif recompute:
+        raise StreambankError(
+            f"{store.url} is a {store.plan.kind} result, and its damaged jobs are now marked as not done. "
+            "Run the call that made it again, which recomputes only those."
+        )
+    store.finish()
+    return damage.files

@@ -1,0 +1,78 @@
+"""Summaries for people: of a store, of a folder of stores, and of how a prompt is split."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from streambank.errors import StreambankError
+from streambank.store.files import Location, files_at
+from streambank.store.store import Store
+
+
+def progress(store: Store) -> dict[str, Any]:
+    jobs, finished = len(store.plan.jobs), store.finished
+    done = jobs if finished else len(store.committed())
+    return {"path": store.url, "kind": store.plan.kind, "finished": finished, "jobs_done": done, "jobs": jobs}
+
+
+def progress_under(path: Location) -> list[dict[str, Any]]:
+    """The progress of a store, or of each store in a study's folder."""
+    files = files_at(path)
+    names = files.names()
+    paths = (
+        [files.url]
+        if "_records" in names
+        else [f"{files.url}/{name}" for name in sorted(names) if name.endswith(".zarr")]
+    )
+    if not paths:
+        raise StreambankError(
+            f"There is no store at or in {files.url}. Give a store, a study's folder, or a job id with --address."
+        )
+    return [progress(store) for each in paths if (store := Store.find(each))]
+
+
+def info(path: Location) -> dict[str, Any]:
+    store = Store(path)
+    plan = store.plan
+    found = progress(store) | {key: value for key, value in store.attrs.items() if key != "kind"}
+    found["trials"] = plan.arrays["trial"].shape[0]
+    if "n_tokens" in plan.table:
+        found |= {"tokens": int(store.table_array("n_tokens")[:].sum()), "all_tokens": "tokens/embed" in plan.arrays}
+    found |= {f"{dim}s": store.table_array(dim)[:].tolist() for dim in ("layer", "span") if dim in plan.table}
+    found["per_trial"] = [name for name, spec in plan.arrays.items() if list(spec.dims) == ["trial"]]
+    found["arrays"] = {
+        name: dict(zip(spec.dims, spec.shape)) for name, spec in plan.arrays.items() if name not in plan.table
+    }
+    return found | {"bytes": sum(receipt.size for receipt in store.receipts().values())}
+
+
+def marked_tokens(
+    model: str, rows: Any, row: int, template: Any, positions: dict[str, str], bos: bool | None, **options: Any
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """One prompt's tokens with their spans and positions, and the positions that it lacks. Loads no weights."""
+    from streambank.inputs.prompts import build_prompts
+    from streambank.inputs.templates import Template
+    from streambank.inputs.tokenizer import tokenizer_for
+    from streambank.workers.model.spec import resolve
+
+    if not 0 <= row < len(rows):
+        raise StreambankError(f"There is no row {row}. Rows count from 0 to {len(rows) - 1}.")
+    spec = resolve(model, weights=False, **options)
+    words = tokenizer_for(spec)
+    prompts = build_prompts(rows.take([row]), Template(template), words, spec, bos)
+    layout = prompts.layout
+    found = {label: layout.ranges(expression) for label, expression in positions.items()}
+
+    def holding(ranges: dict[str, Any], index: int) -> Sequence[str]:
+        return [name for name, (start, stop) in ranges.items() if start[0] <= index < stop[0]]
+
+    tokens = [
+        {
+            "index": i,
+            "id": int(token),
+            "text": words.decode([token]),
+            "spans": holding(dict(layout.spans), i),
+            "positions": holding(found, i),
+        }
+        for i, token in enumerate(prompts.tokens[0])
+    ]
+    return tokens, [label for label, (start, stop) in found.items() if stop[0] <= start[0]]

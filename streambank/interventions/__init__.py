@@ -1,0 +1,1 @@
+"""Sweeps and generation, with their edits and readouts."""

@@ -1,0 +1,1 @@
+"""Study files: their schema, and running or submitting them."""

@@ -1,0 +1,13 @@
+import sys
+
+import pytest
+
+from streambank import cli
+
+
+def invoke(*arguments):
+    """The exit code of a command, run in this process."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["streambank", *map(str, arguments)])
+        cli.main()
+    return ended.value.code

@@ -1,0 +1,1 @@
+"""Forward passes: what to compute, and the two engines that compute it."""

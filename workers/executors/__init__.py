@@ -1,0 +1,1 @@
+"""Where jobs run, and their order, retry and progress."""

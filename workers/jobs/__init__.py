@@ -1,0 +1,1 @@
+"""The repeatable jobs that a worker runs."""

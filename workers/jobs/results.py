@@ -1,0 +1,126 @@
+"""Jobs whose small results form one dataset, in memory or in a store that can be resumed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import psutil
+import xarray as xr
+
+from streambank.errors import StreambankError
+from streambank.store.damage import jobs_to_do
+from streambank.store.datasets import open_store
+from streambank.store.files import Location
+from streambank.store.fingerprints import fingerprint
+from streambank.store.plan import WORK, Plan
+from streambank.store.shards import ArraySpec
+from streambank.store.store import ShardWriter, Store
+from streambank.workers.executors.placement import Placement
+from streambank.workers.executors.scheduler import Job
+from streambank.workers.model.spec import ModelSpec
+
+_PATHS = ("model", "tokenizer")  # attributes that may change: a model can move, and is known by its revision
+Corner = dict[str, int]  # where a job's block starts along each dimension that is split
+
+
+@dataclass(frozen=True)
+class Results:
+    """A dataset to be filled. A variable that lacks a split dimension comes from the first job along it."""
+
+    kind: str
+    settings: dict[str, Any]  # by name, so that a refusal to resume can say what differs
+    table: xr.Dataset  # the coordinates, and whatever else is known beforehand
+    variables: Mapping[str, tuple[Sequence[str], str]]  # dimensions and dtype
+    block: Mapping[str, int]  # a job's extent along each split dimension
+    reads: Sequence[ShardWriter] = field(default=())
+    work: Any = None  # all that the jobs are built from; with the table, it decides whether a store may be resumed
+
+    def _arrays(self) -> dict[str, ArraySpec]:
+        arrays = {}
+        for name, (dims, dtype) in self.variables.items():
+            shape = [self.table.sizes[dim] for dim in dims]
+            shard = [max(1, min(self.block.get(dim, size), size)) for dim, size in zip(dims, shape)]
+            arrays[name] = ArraySpec(dims, shape, dtype, shard, shard)
+        return arrays
+
+    def corners(self) -> list[Corner]:
+        corners: list[Corner] = [{}]
+        for dim, step in self.block.items():
+            corners = [{**corner, dim: start} for corner in corners for start in range(0, self.table.sizes[dim], step)]
+        return corners
+
+    def compute(
+        self,
+        job_at: Callable[[dict[str, slice]], Job],
+        placement: Placement,
+        out: Location | None,
+        unit: str,
+        *,
+        model: ModelSpec | None = None,
+        summary: Callable[[xr.Dataset], xr.Dataset] = lambda _: xr.Dataset(),
+    ) -> xr.Dataset:
+        """Run `job_at(region)` for each block not yet stored, and add the variables of `summary(result)`."""
+        arrays, corners, sizes = self._arrays(), self.corners(), self.table.sizes
+        regions = [{dim: slice(at, min(at + self.block[dim], sizes[dim])) for dim, at in c.items()} for c in corners]
+        size = sum(math.prod(spec.shape) * spec.numpy_dtype.itemsize for spec in arrays.values())
+        if out is None and size > psutil.virtual_memory().available / 2:
+            raise StreambankError(
+                f"The result would take {size / 1e9:.1f} GB of memory. Pass out= to store it as it is made."
+            )
+        store = None if out is None else self._store(out, arrays, regions)
+        numbers = list(range(len(corners))) if store is None else jobs_to_do(store)
+        writer = ShardWriter(store.files, store.plan.salt, arrays) if store else None
+        jobs = [job_at(regions[i]) for i in numbers]
+        jobs = [replace(job, run=_Blocks(job.run, i, corners[i], arrays, writer)) for i, job in zip(numbers, jobs)]
+        filled = {} if store else {name: spec.blank(spec.shape) for name, spec in arrays.items()}
+
+        def collect(_: int, blocks: Any) -> None:
+            for name, (shard, values) in blocks.items():
+                filled[name][arrays[name].region(shard)] = values
+
+        placement.run(jobs, self.kind, unit, collect, model=model, stores=[*self.reads, *([writer] if writer else [])])
+        if store is None:
+            result = self.table.assign({name: (arrays[name].dims, values) for name, values in filled.items()})
+            return result.assign(summary(result).data_vars)
+        if store.generation == 0:  # the summary goes in before the store is first marked finished
+            extra = summary(open_store(store.url, partial=True))
+            store.revise(store.plan, extra.drop_vars(list(extra.coords)))
+        store.finish()
+        return open_store(store.url)
+
+    def _store(self, out: Location, arrays: dict[str, ArraySpec], regions: list[dict[str, slice]]) -> Store:
+        attrs = {name: value for name, value in self.table.attrs.items() if name not in _PATHS}
+        settings = {**self.settings, "blocks": dict(self.block), WORK: fingerprint([self.table, attrs, self.work])}
+        if store := Store.find(out):
+            store.plan.require_same(store.url, self.kind, settings)
+            return store
+        jobs = [{"trials": [r["trial"].start, r["trial"].stop]} if "trial" in r else {} for r in regions]
+        return Store.create(out, Plan(self.kind, settings, dict(self.table.attrs), arrays, jobs), self.table)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """Runs a job, and gives or commits its share of each variable. What it leaves out is the fill value."""
+
+    run: Callable[..., Mapping[str, np.ndarray]]
+    number: int
+    corner: Corner
+    arrays: Mapping[str, ArraySpec]
+    writer: ShardWriter | None
+
+    def __call__(self, *runner: Any) -> Any:
+        found, blocks = self.run(*runner), {}
+        for name, spec in self.arrays.items():
+            if not any(at for dim, at in self.corner.items() if dim not in spec.dims):
+                shard = tuple(self.corner.get(dim, 0) // size for dim, size in zip(spec.dims, spec.shards))
+                shape = [part.stop - part.start for part in spec.region(shard)]
+                blocks[name] = (
+                    shard,
+                    np.reshape(found[name], shape).astype(spec.dtype) if name in found else spec.blank(shape),
+                )
+        if self.writer is None:
+            return blocks
+        self.writer.commit_blocks(self.number, blocks)
+        return {}
