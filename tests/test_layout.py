@@ -8,9 +8,9 @@ import streambank as sb
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
-    "store": {"store", "errors"},
-    "analysis": {"analysis", "errors"},
-    "workers": {"workers", "store", "errors"},
+    "store": {"store", "errors", "values"},
+    "analysis": {"analysis", "errors", "values"},
+    "workers": {"workers", "store", "errors", "values"},
 }
 
 
