@@ -66,6 +66,7 @@ def open_store(path: Location, *, tokens: bool = False, partial: bool = False) -
         )
     if tokens:
         require_tokens(store)
+    attrs = store.attrs
     variables: dict[bool, dict[str, xr.Variable]] = {True: {}, False: {}}
     for name, array in stored_arrays(store).items():
         if name.startswith("tokens/") == tokens:
@@ -74,11 +75,11 @@ def open_store(path: Location, *, tokens: bool = False, partial: bool = False) -
             values = array[:] if eager else lazy(array, dask_chunks(array.spec), content)
             if array.spec.dims == ["layer"] and values.dtype == object:
                 values = np.array([int(v) if v.isdecimal() else v for v in values], object)
-            variable = xr.Variable(array.spec.dims, values, array_attrs(name, store.attrs))
+            variable = xr.Variable(array.spec.dims, values, array_attrs(name, attrs))
             variable = variable[0] if variable.dims == ("scalar",) else variable
             variable.encoding = {"source": store.url}
             variables[name in plan.coords][name.removeprefix("tokens/")] = variable
-    dataset = xr.Dataset(variables[False], variables[True], store.attrs)
+    dataset = xr.Dataset(variables[False], variables[True], attrs)
     dataset.encoding["source"] = store.url
     lost = [np.arange(*plan.jobs[job]["trials"]) for job in unfinished if "trials" in plan.jobs[job]]
     if lost and tokens:

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from streambank.errors import DamagedStoreError, StreambankError
-from streambank.store import metadata
+from streambank.store import makers, metadata
 from streambank.store.files import SCRATCH, Files, Location, files_at
 from streambank.store.plan import FORMAT, Plan, digest, read_record, receipts, write_record
 from streambank.store.reader import StoredArray, table_key
@@ -71,6 +71,10 @@ class ShardWriter:
         """The bytes that were first proposed on a topic."""
         key = f"{SCRATCH}/agreed-{topic}"
         return data if self.files.write(key, [data]) else self.files.read(key)
+
+    def note_maker(self, engine: str, device: str) -> None:
+        """Record what computed a job. Call it before the job commits."""
+        makers.note_maker(self.files, 0, engine, device)
 
     def commit(self, job: int, shards: Mapping[str, Receipt]) -> None:
         """Record a job as complete. Its shards are already durable."""
@@ -198,7 +202,12 @@ class Store:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return {"streambank_format": FORMAT, "kind": self.plan.kind, **self.plan.attrs}
+        return {
+            "streambank_format": FORMAT,
+            "kind": self.plan.kind,
+            **self.plan.attrs,
+            **makers.maker_attrs(self.files, [0]),
+        }
 
     def is_sound(self, spec: ArraySpec, key: str, receipt: Receipt, path: str | None = None) -> bool:
         """Whether every byte of a shard, or of its copy at `path`, is as committed."""

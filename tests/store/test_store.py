@@ -195,3 +195,15 @@ def test_format_1_opens_whole(name):
             np.testing.assert_array_equal(opened[key.partition(".")[2]], expected[key])
     if name == "store":
         np.testing.assert_array_equal(sb.tokens(sb.open(path)), expected["tokens"])
+
+
+def test_a_store_names_what_made_it(tmp_path):
+    plan = Plan("sweep", {}, {}, {"a": ArraySpec(["trial"], [3], "float32", [1], [1])}, [{}] * 3)
+    store = Store.create(tmp_path, plan, xr.Dataset(coords={"trial": np.arange(3)}))
+    for job, maker in enumerate([("plain", "cpu"), ("packed", "NVIDIA A100/80GB"), ("packed", "cpu")]):
+        store.writer.note_maker(*maker)
+        store.writer.commit_blocks(job, {"a": ((job,), np.zeros(1, np.float32))})
+    store.finish()
+    for opened in (sb.open(tmp_path), xr.open_zarr(tmp_path)):
+        assert (opened.engine, opened.device) == ("packed, plain", "NVIDIA A100/80GB, cpu")
+    assert not sb.verify(tmp_path)
