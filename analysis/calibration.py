@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from streambank.analysis.errors import Estimate
+from streambank.analysis.intervals import rate_interval
 from streambank.analysis.scoring import auroc
 from streambank.errors import StreambankError
 
@@ -34,11 +36,15 @@ def calibration(confidence: Any, correct: Any, bins: int = 10) -> xr.Dataset:
     which = np.minimum((stated * bins + 1e-6).astype(int), bins - 1)
     count = np.bincount(which, minlength=bins)
     accuracy, mean = (np.bincount(which, each, bins) / np.where(count, count, np.nan) for each in (right, stated))
+    error = np.sqrt(accuracy * (1 - accuracy) / count.clip(1))
+    low, high = rate_interval(Estimate(accuracy, error, np.zeros(bins), count, count))
     curve = {
         "count": count,
         "accuracy": accuracy,
         "mean_confidence": mean,
-        "accuracy_se": np.sqrt(accuracy * (1 - accuracy) / count.clip(1)),
+        "accuracy_se": error,
+        "accuracy_low": low,
+        "accuracy_high": high,
     }
     summary = {
         "ece": np.nansum(count * np.abs(accuracy - mean)) / len(stated),

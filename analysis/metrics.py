@@ -1,125 +1,204 @@
-"""The metrics of an intervention sweep, per trial and as means with standard errors."""
+"""The metrics of an intervention sweep, per trial and as means with errors and intervals."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from streambank.analysis.probing.folds import codes
+from streambank.analysis import controls
+from streambank.analysis.errors import Clusters
+from streambank.analysis.intervals import RATE, Range, mean_interval
+from streambank.analysis.sites import refuse_selection_by_flags
 from streambank.errors import StreambankError
 
-BLOCK_VALUES = 1 << 23
-_LEVELS = ("logit_diff", "top_confidence", "expected_confidence", "number")  # the rest are rates of change
-_INPUTS = ("logits", "top_token", "number")
+BLOCK_VALUES = 1 << 23  # 64 MiB for each per-trial metric at a time
+NO_GAP = 1e-6  # a smaller difference between the clean and corrupt passes is rounding
+PASSES = ("", "null_", "clean_", "corrupt_")
+SUFFIXES = ("_se", "_low", "_high", "_floor", *controls.SUFFIXES)  # of the variables that describe a metric
+_READ = ("top_token", "logits", "generated", "completion")
+_OWN_MEASURES = {"choice_prob": Range(0.0, 1.0), "number": Range()}
+_DERIVED = (
+    *("logit_diff", "accuracy", "top_confidence", "expected_confidence"),
+    *("change_rate", "top_token_change_rate", "unparsed_rate"),
+)
+_DESCRIPTIONS = (
+    *("n", "value", "noise_floor", "overlap", "donor", "donor_prompt_id", "choice_token", "choice_text"),
+    *("correct_choice", "group_id", "control"),
+)
 
 
-def _measures(result: xr.Dataset, prefix: str) -> dict[str, xr.Variable]:
-    """Each per-trial measure of the edited (""), null, clean or corrupt pass. NaN where that pass was not run."""
-    top, found = result[f"{prefix}top_token"].variable, {}
-    found["top_token_change_rate"] = (top != result.clean_top_token.variable) * 1.0
+class _Metric(NamedTuple):
+    values: xr.Variable  # per trial
+    limits: Range
+    label: str  # the name of its mean
+    is_level: bool = True  # and so has a change; the others already compare a pass with the clean one
+
+
+def is_result_name(name: str, measures: Iterable[str] = ()) -> bool:
+    """Whether a sweep with these `measure=` keys has, or could have, a variable of this name.
+
+    Without `measures`, it also tells whether a name is free to be a key.
+    """
+    own = "|".join(re.escape(each) for each in [*_OWN_MEASURES, *measures])
+    stems = "|".join([*_READ, *_DERIVED, f"(mean_)?({own})"])
+    pattern = f"({'|'.join(PASSES)})({stems})(_change|_recovery)?({'|'.join(SUFFIXES)})?"
+    return name in _DESCRIPTIONS or re.fullmatch(pattern, name) is not None
+
+
+def measure_names(result: xr.Dataset) -> list[str]:
+    """The variables that hold one number for each trial in each cell, and for the clean and null passes."""
+    return [
+        str(name)
+        for name, values in result.data_vars.items()
+        if values.dtype.kind == "f"
+        and set(values.dims) == set(result.top_token.dims)
+        and f"clean_{name}" in result
+        and f"null_{name}" in result
+    ]
+
+
+def _choice_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
+    logits, count = result[f"{prefix}logits"].variable.astype(float).fillna(0), result.sizes["choice"]
+    best, choice = logits.argmax("choice"), xr.Variable("choice", np.arange(count))
+    original = result.clean_logits.variable.fillna(0).argmax("choice")
+    anchor = result.correct_choice.variable if "correct_choice" in result else original
+    own = (logits * (choice == anchor)).sum("choice")
+    found = {
+        "logit_diff": _Metric(own - (logits.sum("choice") - own) / max(count - 1, 1), Range(), "logit_diff"),
+        "change_rate": _Metric((best != original) * 1.0, RATE, "change_rate", is_level=False),
+    }
+    if "correct_choice" in result and count > 1:
+        found["accuracy"] = _Metric((best == anchor) * 1.0, RATE, "accuracy")
+    if "value" in result.coords:
+        values, odds = result.value.variable, np.exp(logits - logits.max("choice"))
+        low, high = float(values.min()), float(values.max())
+        top, expected = (values * (choice == best)).sum("choice"), (odds * values).sum("choice") / odds.sum("choice")
+        found["top_confidence"] = _Metric(top, Range(low, high, high - low), "top_confidence")
+        found["expected_confidence"] = _Metric(expected, Range(low, high), "expected_confidence")
+    scored = result[f"{prefix}logits"].variable.notnull().all("choice")
+    return {name: metric._replace(values=metric.values.where(scored)) for name, metric in found.items()}
+
+
+def _pass_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
+    """Each metric of the edited (""), null, clean or corrupt pass. NaN where it was not run, or does not count."""
+    top = result[f"{prefix}top_token"].variable
+    changed = (top != result.clean_top_token.variable) * 1.0
+    found = {"top_token_change_rate": _Metric(changed, RATE, "top_token_change_rate", is_level=False)}
     if f"{prefix}logits" in result:
-        logits, count = result[f"{prefix}logits"].variable.astype(float).fillna(0), result.sizes["choice"]
-        best, choice = logits.argmax("choice"), xr.Variable("choice", np.arange(count))
-        original = result.clean_logits.variable.argmax("choice")
-        own = (logits * (choice == original)).sum("choice")
-        found["logit_diff"] = own - (logits.sum("choice") - own) / max(count - 1, 1)
-        found["change_rate"] = (best != original) * 1.0
-        if "value" in result.coords:
-            values, odds = result.value.variable, np.exp(logits - logits.max("choice"))
-            found["top_confidence"] = (values * (choice == best)).sum("choice")
-            found["expected_confidence"] = (odds * values).sum("choice") / odds.sum("choice")
-    if f"{prefix}number" in result:
-        found["number"] = result[f"{prefix}number"].variable
-        found["unparsed_rate"] = found["number"].isnull() * 1.0
-    return {name: value.where(top >= 0).transpose(*top.dims) for name, value in found.items()}
+        found |= _choice_metrics(result, prefix)
+    for name in measure_names(result):
+        if prefix + name in result:
+            values = result[prefix + name].variable.astype(float)
+            found[name] = _Metric(values, _OWN_MEASURES.get(name, Range()), f"mean_{name}")
+    if "number" in found:
+        found["unparsed_rate"] = _Metric(found["number"].values.isnull() * 1.0, RATE, "unparsed_rate", is_level=False)
+    counts = (top >= 0) & _counted(result)
+    return {
+        name: metric._replace(values=metric.values.where(counts).transpose(*counts.dims))
+        for name, metric in found.items()
+    }
 
 
 def _inputs(result: xr.Dataset) -> xr.Dataset:
     if not isinstance(result, xr.Dataset) or "clean_top_token" not in result or "trial" not in result.dims:
         raise StreambankError("Expected the result of sb.sweep, with its trials.")
-    found = result[
-        [prefix + name for prefix in ("", "null_", "clean_", "corrupt_") for name in _INPUTS if prefix + name in result]
-    ]
-    # Named positions are compared on the trials that have them all; token numbers on the trials that reach each.
-    has = (found.null_top_token >= 0).compute()
-    if "position" in has.dims and result.position.dtype.kind != "i":
-        has = has.all("position")
-    return found.assign(counted=has)
+    refuse_selection_by_flags(result)
+    names = [prefix + name for name in ("top_token", "logits", *measure_names(result)) for prefix in PASSES]
+    return result[[name for name in names if name in result]]
 
 
-def _counted(result: xr.Dataset, prefix: str) -> dict[str, xr.Variable]:
-    return {name: value.where(result.counted.variable) for name, value in _measures(result, prefix).items()}
+def _counted(result: xr.Dataset) -> xr.Variable:
+    """Named positions are compared on the trials that have them all; token numbers on the trials that reach each."""
+    has = result.null_top_token.variable >= 0
+    return has.all("position") if "position" in has.dims and result.position.dtype.kind != "i" else has
 
 
 def trial_metrics(result: xr.Dataset) -> xr.Dataset:
     """Each trial's metrics in each cell. NaN for trials that do not count."""
     result = _inputs(result).compute()
-    found, clean = _counted(result, ""), _measures(result, "clean_")
-    found |= {f"{name}_change": found[name] - clean[name] for name in _LEVELS if name in found}
-    return xr.Dataset(found, result.top_token.coords).rename({"number": "mean_number"} if "number" in found else {})
+    edited, clean = _pass_metrics(result, ""), _pass_metrics(result, "clean_")
+    found = {metric.label: metric.values for metric in edited.values()}
+    found |= {f"{name}_change": each.values - clean[name].values for name, each in edited.items() if each.is_level}
+    return xr.Dataset(found, result.top_token.coords)
 
 
-def mean_and_error(values: xr.Variable, prompts: np.ndarray) -> tuple[xr.Variable, xr.Variable]:
-    """The mean over trials, skipping NaN, and its standard error, in which repeats of a prompt count as one."""
+def _mean(values: xr.Variable) -> xr.Variable:
+    count = values.notnull().sum("trial")
+    return values.fillna(0).sum("trial") / count.where(count > 0)
+
+
+def _report(
+    name: str, values: xr.Variable, limits: Range, floor: xr.Variable, clusters: Clusters
+) -> dict[str, xr.Variable]:
     values = values.transpose("trial", ...)
-    groups, known = codes(prompts), ~np.isnan(values.values)
-    order = np.argsort(groups, kind="stable")
-    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
-    with np.errstate(invalid="ignore", divide="ignore"):
-        mean = np.where(known, values.values, 0).sum(0) / known.sum(0)
-        sums = np.add.reduceat(np.where(known, values.values - mean, 0)[order], starts)
-        distinct = np.logical_or.reduceat(known[order], starts).sum(0)
-        error = np.sqrt((sums**2).sum(0) * distinct / (distinct - 1)) / known.sum(0)
-    return xr.Variable(values.dims[1:], mean), xr.Variable(values.dims[1:], np.where(distinct > 1, error, np.nan))
+    estimate = clusters.estimate(values.values)
+    low, high = mean_interval(estimate, limits)
+    parts = {"": estimate.mean, "_se": estimate.error, "_low": low, "_high": high}
+    found = {name + suffix: xr.Variable(values.dims[1:], part) for suffix, part in parts.items()}
+    return found | {f"{name}_floor": floor}
 
 
-def _summarise(result: xr.Dataset) -> dict[str, xr.Variable]:
-    prompts, found = result.prompt_id.values, {}
-    edited, null, clean = (_counted(result, prefix) for prefix in ("", "null_", "clean_"))
-    corrupt = _counted(result, "corrupt_") if "corrupt_top_token" in result else {}
+def _recovery(
+    name: str, edited: _Metric, clean: xr.Variable, corrupt: xr.Variable, floor: xr.Variable, clusters: Clusters
+) -> dict[str, xr.Variable]:
+    """A ratio of means, in percent, with the delta method's error."""
+    gained, lost = edited.values - corrupt, clean - corrupt
+    gained, lost = gained.where(lost.notnull()), lost.set_dims(gained.sizes).where(gained.notnull())
+    gap = _mean(lost)
+    gap = gap.where(abs(gap) > np.maximum(floor, NO_GAP))  # no recovery is defined if nothing was lost
+    share = _mean(gained) / gap
+    linearised = (100 * (share + (gained - share * lost) / gap)).transpose("trial", *gap.dims)
+    limits = Range(jump=100 * edited.limits.jump / abs(gap.values))
+    return _report(f"{name}_recovery", linearised, limits, 100 * floor / abs(gap), clusters)
 
-    def mean(values: xr.Variable) -> xr.Variable:
-        return mean_and_error(values, prompts)[0]
 
-    def report(name: str, values: xr.Variable, floor: xr.Variable) -> None:
-        found[name], found[f"{name}_se"] = mean_and_error(values, prompts)
-        found[f"{name}_floor"] = floor
-
-    for name, values in edited.items():
-        floor, label = mean(abs(null[name] - clean[name])), "mean_number" if name == "number" else name
-        report(label, values, floor)
-        if name in _LEVELS:
-            report(f"{name}_change", values - clean[name], floor)
-            found[f"clean_{label}"] = mean(clean[name])
-        if corrupt and name != "unparsed_rate":
-            found[f"corrupt_{label}"] = mean(corrupt[name])
-            gained, lost = values - corrupt[name], clean[name] - corrupt[name]
-            gained, lost = gained.where(lost.notnull()), lost.set_dims(gained.sizes).where(gained.notnull())
-            gap = mean(lost)
-            gap = gap.where(abs(gap) > np.maximum(floor, 1e-6))  # no recovery is defined if nothing was lost
-            share = mean(gained) / gap
-            # A ratio of means, with the delta method's error.
-            report(f"{name}_recovery", 100 * (share + (gained - share * lost) / gap), 100 * floor / abs(gap))
+def _summarise(result: xr.Dataset, clusters: Clusters) -> dict[str, xr.Variable]:
+    edited, null, clean = (_pass_metrics(result, prefix) for prefix in ("", "null_", "clean_"))
+    corrupt = _pass_metrics(result, "corrupt_") if "corrupt_top_token" in result else {}
+    found: dict[str, xr.Variable] = {}
+    for name, metric in edited.items():
+        unedited = clean[name].values
+        floor = _mean(abs(null[name].values - unedited))
+        found |= _report(metric.label, metric.values, metric.limits, floor, clusters)
+        if metric.is_level:
+            found |= _report(f"{name}_change", metric.values - unedited, metric.limits.of_change, floor, clusters)
+            found[f"clean_{metric.label}"] = _mean(unedited)
+        if name in corrupt and name != "unparsed_rate":
+            found[f"corrupt_{metric.label}"] = _mean(corrupt[name].values)
+            found |= _recovery(name, metric, unedited, corrupt[name].values, floor, clusters)
+    counted = _counted(result).transpose("trial", ...)
     if "logits" in result:
-        gaps = abs(result.null_logits - result.clean_logits).where(result.counted).variable
+        gaps = abs(result.null_logits.variable - result.clean_logits.variable).where(counted)
         found["noise_floor"] = gaps.reduce(np.fmax.reduce, "choice").reduce(np.fmax.reduce, "trial")
-    counted = result.counted.variable.transpose("trial", ...)
-    found["n"] = xr.Variable(counted.dims[1:], counted.values[np.unique(prompts, return_index=True)[1]].sum(0))
+    distinct = np.unique(result.prompt_id.values, return_index=True)[1]
+    found["n"] = xr.Variable(counted.dims[1:], counted.values[distinct].sum(0))
     return found
 
 
+def _summarise_by_layer(inputs: xr.Dataset, clusters: Clusters) -> dict[str, xr.Variable]:
+    if "layer" not in inputs.dims:
+        return _summarise(inputs.compute(), clusters)
+    layers = inputs.sizes["layer"]
+    step = max(1, BLOCK_VALUES * layers // (inputs.top_token.size * inputs.sizes.get("choice", 1)))
+    blocks = (inputs.isel(layer=slice(at, at + step)).compute() for at in range(0, layers, step))
+    parts = [_summarise(block, clusters) for block in blocks]
+    return {
+        name: xr.Variable.concat([part[name] for part in parts], "layer") if "layer" in first.dims else first
+        for name, first in parts[0].items()
+    }
+
+
 def metrics(result: xr.Dataset) -> xr.Dataset:
-    """The means of `trial_metrics`, each with `_se` and the null edit's `_floor`; and recovery, in percent.
+    """The means of `trial_metrics`, each with `_se`, a 95% `_low` and `_high`, and the null edit's `_floor`.
 
     A sweep's result already holds these for all its trials. Call this on a selection of them.
     """
     inputs = _inputs(result)
+    found = _summarise_by_layer(inputs, Clusters.of(result))
+    if controls.control_dim(inputs):
+        for name in [name for name in found if f"{name}_se" in found]:
+            found |= controls.against_controls(name, found[name], inputs.control.variable)
     coords = {name: coord for name, coord in inputs.top_token.coords.items() if "trial" not in coord.dims}
-    if "layer" not in inputs.dims:
-        return xr.Dataset(_summarise(inputs.compute()), coords, result.attrs)
-    layers = inputs.sizes["layer"]
-    step = max(1, BLOCK_VALUES * layers // (inputs.top_token.size * inputs.sizes.get("choice", 1)))
-    parts = [_summarise(inputs.isel(layer=slice(at, at + step)).compute()) for at in range(0, layers, step)]
-    joined = {
-        name: xr.Variable.concat([part[name] for part in parts], "layer") if "layer" in first.dims else first
-        for name, first in parts[0].items()
-    }
-    return xr.Dataset(joined, coords, result.attrs)
+    return xr.Dataset(found, coords, result.attrs)

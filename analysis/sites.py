@@ -1,14 +1,18 @@
 """What every analysis asks of a dataset: its activations, which trials count, and whose model it is."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from streambank.errors import StreambankError, listing
 
 DIMS = ("trial", "layer", "position", "hidden")
 Data = xr.Dataset | xr.DataArray
+BATCH_NOISE = 0.05  # the most that rounding moves an activation, in any dtype
+MOST_CHOSEN_COPIES = 4  # trials 0 and 1 twice each may be a list that someone typed
 
 
 def as_dataset(data: Data) -> xr.Dataset:
@@ -43,7 +47,24 @@ def with_trial_dim(data: xr.Dataset) -> xr.Dataset:
         data = data.drop_vars(list(own)).expand_dims("trial").assign_coords(own)
     if not data.sizes["trial"]:
         raise StreambankError("The selection has no trials. Check the condition that made it.")
+    refuse_selection_by_flags(data)
     return data
+
+
+def refuse_selection_by_flags(data: xr.Dataset) -> None:
+    """`ds.sel(trial=column)` takes a column of 0 and 1 for trial numbers, and gives many copies of those two trials."""
+    if "trial" not in data.coords or data.sizes["trial"] <= MOST_CHOSEN_COPIES or data.trial.dtype.kind not in "iuf":
+        return
+    numbers, first, which = np.unique(data.trial.values, return_index=True, return_inverse=True)
+    if numbers.tolist() != [0, 1]:
+        return
+    columns = [pd.Series(coord.values) for coord in data.coords.values() if coord.dims == ("trial",)]
+    if all(values.equals(values[first[which]].reset_index(drop=True)) for values in columns):
+        raise StreambankError(
+            f"These {len(which)} trials are copies of trials 0 and 1, as ds.sel(trial=ds.label) gives when the column "
+            "holds 0 and 1. Select with ds.sel(trial=ds.label == 1). If the copies are meant, number them anew with "
+            f"assign_coords(trial=range({len(which)}))."
+        )
 
 
 def load(array: Any) -> np.ndarray:
@@ -70,17 +91,14 @@ def model_id(*parts: xr.Dataset) -> str | None:
     return next(iter(ids), None)
 
 
-def same_in_every_trial(*parts: xr.Dataset) -> np.ndarray:
-    """For each position, whether every trial has the same tokens up to it: any difference there is rounding."""
-    same = np.zeros(parts[0].sizes["position"], bool)
-    if not all("token_index" in part and "token_id" in part for part in parts):
-        return same
-    index = np.concatenate([part.token_index.transpose("trial", ...).values.reshape(-1, len(same)) for part in parts])
-    for position in np.flatnonzero((index == index[0]).all(0)):
-        heads = [part.token_id.isel(token=slice(int(index[0, position]) + 1)).variable for part in parts]
-        first = heads[0].isel(trial=0).compute()
-        same[position] = all(bool((head == first).all()) for head in heads)
-    return same
+def require_same_sites(parts: Sequence[xr.Dataset]) -> None:
+    first = parts[0]
+    for other in parts[1:]:
+        alike = all(other.indexes[dim].equals(first.indexes[dim]) for dim in ("layer", "position"))
+        if not alike or other.sizes["hidden"] != first.sizes["hidden"]:
+            raise StreambankError(
+                "These sets of trials have different layers, positions or widths. Select the same in each."
+            )
 
 
 def require_finite(values: np.ndarray, where: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-_DETAIL = {"trial", "fold", "shuffle", "choice", "step"}
+DETAIL = {"trial", "fold", "shuffle", "choice", "step"}  # the dimensions within a cell; all others make the grid
 
 
 def _as_text(value: Any) -> Any:
@@ -20,7 +20,7 @@ def _as_text(value: Any) -> Any:
 def to_frame(result: xr.Dataset | xr.DataArray) -> pd.DataFrame:
     if isinstance(result, xr.DataArray):
         result = result.reset_coords(drop=True).to_dataset(name=result.name or "value")
-    elif summary := [name for name, value in result.data_vars.items() if not _DETAIL & set(value.dims)]:
+    elif summary := [name for name, value in result.data_vars.items() if not DETAIL & set(value.dims)]:
         result = result[summary]
     return result.compute().to_dataframe().reset_index() if result.dims else result.expand_dims("row").to_dataframe()
 

@@ -15,8 +15,7 @@ from streambank.analysis.probing.matrices import BLOCK_BYTES, SPILL_BYTES, Devic
 from streambank.analysis.probing.solvers import Fit, Training, fixed_columns, logistic_regression, predict, ridge
 from streambank.analysis.probing.targets import Target
 from streambank.analysis.scoring import auroc, one_hot, r_squared
-from streambank.analysis.sites import load, require_finite
-from streambank.analysis.vectors import BATCH_NOISE
+from streambank.analysis.sites import BATCH_NOISE, load, require_finite
 
 INNER_FOLDS = 3
 

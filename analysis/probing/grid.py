@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from streambank.analysis.prefixes import same_in_every_trial
 from streambank.analysis.probing.cells import INNER_FOLDS, CellJob, Problem, Site
 from streambank.analysis.probing.folds import assign_folds, codes, link, shuffles
 from streambank.analysis.probing.targets import Target, column, read_covariates, read_target
-from streambank.analysis.sites import complete_trials, load, model_id, same_in_every_trial
+from streambank.analysis.sites import complete_trials, load, model_id
 from streambank.errors import StreambankError, UnfitTargetError, listing
 
 log = logging.getLogger("streambank")
