@@ -1,10 +1,14 @@
 """Durable, atomic access to the files under one folder or URL."""
 
 import contextlib
+import errno
 import os
+import random
 import shutil
+import time
 import uuid
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,9 @@ from streambank.errors import StreambankError
 Location = str | os.PathLike[str]
 Range = tuple[str, int, int]
 SCRATCH = "_records/scratch"
+# How FAT, network shares and FUSE mounts say that they lack an operation.
+_UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EMLINK, errno.EXDEV}
+CONFLICT_PAUSES = [0.05 * 2**i for i in range(8)]  # 13 s in all, for a rival's upload of the same key to end
 
 
 class LocalFiles:
@@ -46,15 +53,14 @@ class LocalFiles:
                 file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
-            (os.replace if replace else os.link)(draft, target)
+            (os.replace if replace else _place_if_absent)(draft, target)
         except FileExistsError:
             return False
         except FileNotFoundError:
             if not draft.parent.is_dir() or not target.parent.is_dir():
                 raise
-            return self.write(
-                key, parts, replace=replace, scratch=scratch
-            )  # another driver finished, and swept the draft away
+            # Another driver finished, and swept the draft away.
+            return self.write(key, parts, replace=replace, scratch=scratch)
         finally:
             draft.unlink(missing_ok=True)
         _sync_folder(target.parent)
@@ -88,15 +94,47 @@ class LocalFiles:
         return found
 
     def free_bytes(self) -> float:
-        return shutil.disk_usage(next(p for p in (self.root, *self.root.parents) if p.exists())).free
+        usage = shutil.disk_usage(next(p for p in (self.root, *self.root.parents) if p.exists()))
+        return usage.free if usage.total else float("inf")  # a mounted bucket may report no size at all
+
+    def require_first_writer_wins(self) -> None:
+        """Every disk can tell that a file is there."""
+
+
+def _place_if_absent(draft: Path, target: Path) -> None:
+    try:
+        os.link(draft, target)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        if target.exists():  # without hard links, the look and the move are two steps: enough for one writer
+            raise FileExistsError(target) from None
+        os.replace(draft, target)
 
 
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    """The status of the server's answer that led to an error of s3fs or gcsfs."""
+    while error is not None:
+        if isinstance(response := getattr(error, "response", None), dict):
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if isinstance(code := getattr(error, "code", None), int):
+            return code
+        error = error.__cause__
+    return None
+
+
+_probed: set[str] = set()  # the URLs whose servers have passed `require_first_writer_wins`
 
 
 class RemoteFiles:
@@ -107,6 +145,17 @@ class RemoteFiles:
         self.protocol, self.root = self.url.split("://", 1)
 
     def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        """One request, made again while the server answers 409: that another request on the key is under way."""
+        for pause in CONFLICT_PAUSES:
+            try:
+                return self._call_once(method, *args, **options)
+            except OSError as error:
+                if _http_status(error) != HTTPStatus.CONFLICT:
+                    raise
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
+        return self._call_once(method, *args, **options)
+
+    def _call_once(self, method: str, *args: Any, **options: Any) -> Any:
         """The file system is made where it is used, so that each process uses its own credentials and none are sent."""
         import fsspec
 
@@ -149,9 +198,11 @@ class RemoteFiles:
 
     def names(self, folder: str = "") -> list[str]:
         try:
-            return [name.rsplit("/", 1)[-1] for name in self._call("ls", f"{self.root}/{folder}", detail=False)]
+            found = self._call("ls", f"{self.root}/{folder}", detail=False)
         except FileNotFoundError:
             return []
+        # A folder made in a web console is an empty object whose name ends in a slash.
+        return [name for path in found if (name := path.rsplit("/", 1)[-1])]
 
     def sizes(self) -> dict[str, int]:
         found = self._call("find", self.root, detail=True)
@@ -159,6 +210,28 @@ class RemoteFiles:
 
     def free_bytes(self) -> float:
         return float("inf")
+
+    def require_first_writer_wins(self) -> None:
+        """Refuse a server that ignores or rejects conditional puts, on which rival jobs would overwrite each other."""
+        if self.url in _probed:
+            return
+        key = f"_records/probe-{uuid.uuid4().hex}"
+        try:
+            self.write(key, [b"first"])
+            self.write(key, [b"second"])
+            honoured = self.read(key) == b"first"
+        except OSError as error:
+            if _http_status(error) not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED):
+                raise
+            self.write(key, [b"first"], replace=True)  # if this fails too, the condition was not the cause
+            honoured = False
+        self.delete(key)
+        if not honoured:
+            raise StreambankError(
+                f"The server of {self.url} does not honour conditional puts (If-None-Match), so jobs could overwrite "
+                "each other. Upgrade it, or use another server or a shared disk."
+            )
+        _probed.add(self.url)
 
 
 Files = LocalFiles | RemoteFiles

@@ -14,24 +14,41 @@ NODE = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 100 << 20}
 
 
 class FlakyS3:
-    """Fails the next `failures` requests; with `after`, only once it has carried them out."""
+    """Fails the next `failures` requests; with `after`, only once it has carried them out.
+
+    Conditional puts can be "ignored" or "rejected". If `conflicts` is a set, each key's first put gets a 409.
+    """
 
     def __init__(self):
         from moto.server import DomainDispatcherApplication, create_backend_app
 
         self.app, self.lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
         self.failures, self.status, self.after = 0, "500 Internal Server Error", False
+        self.conditions, self.conflicts = "honoured", None
 
     def __call__(self, environ, respond):
         with self.lock:  # S3's conditional writes are atomic; moto's are only under a lock
+            if self.conditions == "ignored":
+                environ.pop("HTTP_IF_NONE_MATCH", None)
+            if self.conditions == "rejected" and "HTTP_IF_NONE_MATCH" in environ:
+                return self._refuse(environ, respond, "501 Not Implemented", "NotImplemented")
+            path = environ["PATH_INFO"]
+            if self.conflicts is not None and environ["REQUEST_METHOD"] == "PUT" and path not in self.conflicts:
+                self.conflicts.add(path)
+                if not path.endswith("/"):
+                    return self._refuse(environ, respond, "409 Conflict", "ConditionalRequestConflict")
             if self.failures <= 0:
                 return list(self.app(environ, respond))
             self.failures -= 1
-            list(self.app(environ, lambda *_: None)) if self.after else environ["wsgi.input"].read(
-                int(environ.get("CONTENT_LENGTH") or 0)
-            )
-        respond(self.status, [("Content-Type", "application/xml")])
-        return [b"<Error><Code>InternalError</Code><Message>injected</Message></Error>"]
+            return self._refuse(environ, respond, self.status, "InternalError", self.after)
+
+    def _refuse(self, environ, respond, status, code, carry_out=False):
+        if carry_out:
+            list(self.app(environ, lambda *_: None))
+        else:
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        respond(status, [("Content-Type", "application/xml")])
+        return [f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()]
 
 
 @contextlib.contextmanager
