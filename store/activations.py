@@ -78,9 +78,11 @@ class PositionWriter:
         self.block = np.empty(self.spec.shards, np.float32)
         self.filled = 0
         self.written: dict[str, Receipt] = {}
-        if inside and (found := writer.existing("resid", (self.shard, 0, 0, 0))):
-            self.filled = min(found.rows, inside)
-            old = StoredArray(writer.files, "resid", self.spec, {shard_key("resid", (self.shard, 0, 0, 0)): found})
+        key = shard_key("resid", (self.shard, 0, 0, 0))
+        found = writer.existing("resid", (self.shard, 0, 0, 0)) if inside else None
+        if found and found.fill.append >= writer.previous_append:  # an earlier one may hold an abandoned append's rows
+            self.filled = min(found.fill.rows, inside)
+            old = StoredArray(writer.files, "resid", self.spec, {key: found}, salt=writer.salt)
             self.block[: self.filled] = old[first - inside : first - inside + self.filled]
         self.next_trial = first - inside + self.filled
 

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from streambank.errors import DamagedStoreError
-from streambank.store.reader import table_key
+from streambank.store.plan import record_key
+from streambank.store.reader import StoredArray, table_key
 from streambank.store.shards import Receipt
 from streambank.store.store import Store
 
@@ -25,7 +26,7 @@ def find_damage(store: Store, *, deep: bool) -> Damage:
         try:
             owned |= {key: (receipt, job, key) for key, receipt in store.job_receipts(job).items()}
         except (DamagedStoreError, FileNotFoundError):
-            damage.files.append(f"_records/job-{job}.json")
+            damage.files.append(record_key(store.plan.record_of(job)))
             damage.jobs.add(job)
     for shards in store.plan.table.values():
         for key, receipt in shards.items():
@@ -34,8 +35,13 @@ def find_damage(store: Store, *, deep: bool) -> Damage:
 
     def is_sound(path: str) -> bool:
         receipt, _, key = owned[path]
-        spec = store.plan.arrays[key.rpartition("/c/")[0]]
-        return sizes.get(path) == receipt.size and (not deep or store.is_sound(spec, key, receipt, path))
+        name = key.rpartition("/c/")[0]
+        spec = store.plan.arrays[name]
+        if sizes.get(path) == receipt.size and (not deep or store.is_sound(spec, key, receipt, path)):
+            return True
+        if not receipt.fill.rows or store.plan.pending is None:
+            return False
+        return StoredArray(store.files, name, spec, {}, salt=store.plan.salt).appended_to(key, receipt) is not None
 
     with ThreadPoolExecutor(4) as pool:
         for (path, (_, owner, _)), sound in zip(owned.items(), pool.map(is_sound, owned)):
@@ -49,7 +55,7 @@ def find_damage(store: Store, *, deep: bool) -> Damage:
         try:
             store.receipts()
         except DamagedStoreError:
-            damage.files.append(f"_records/done-{store.generation}.json")
+            damage.files.append(record_key(f"done-{store.generation}"))
     return damage
 
 
@@ -61,7 +67,7 @@ def reopen_damaged(store: Store, damage: Damage) -> None:
     stale = [
         key
         for job in damage.jobs
-        if store.plan.kind != "activations" and f"_records/job-{job}.json" not in damage.files
+        if store.plan.kind != "activations" and record_key(store.plan.record_of(job)) not in damage.files
         for key in store.job_receipts(job)
     ]
     store.reopen([])
@@ -72,5 +78,8 @@ def reopen_damaged(store: Store, damage: Damage) -> None:
 
 def jobs_to_do(store: Store) -> list[int]:
     """The jobs that have no record, or whose files have been lost or cut short since."""
-    reopen_damaged(store, find_damage(store, deep=False))
-    return sorted(set(range(len(store.plan.jobs))) - store.committed())
+    reopen_damaged(store, store.steadily(lambda: find_damage(store, deep=False)))
+    jobs = sorted(set(range(len(store.plan.jobs))) - store.committed())
+    if jobs:
+        store.files.require_first_writer_wins()
+    return jobs

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from streambank.errors import StreambankError
+from streambank.errors import DamagedStoreError, StreambankError
 from streambank.store.files import Location
 from streambank.store.metadata import array_attrs
 from streambank.store.plan import digest
 from streambank.store.reader import StoredArray
 from streambank.store.shards import ArraySpec, Receipt
 from streambank.store.store import Store
+from streambank.store.tables import short_labels
 
 MOST_TASKS = 20_000
 _LAZY_TABLE = {"token_id", "tokens/packed_trial", "tokens/packed_token"}
@@ -37,6 +39,37 @@ def lazy(array: Any, chunks: tuple[int, ...], content: Any) -> Any:
     return dask.array.from_array(array, chunks, name=f"streambank-{digest(content)}", fancy=False, meta=meta)
 
 
+@dataclass(frozen=True)
+class _LazyTable:
+    """A variable of the table that is read late. An append rewrites it, with the old values in its first corner."""
+
+    array: StoredArray
+    batches: list[str]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def __getitem__(self, key: tuple[Any, ...]) -> np.ndarray:
+        try:
+            return self.array[key]
+        except DamagedStoreError:
+            store = Store(self.array.files.url)
+            earlier, later = store.plan.batches[: len(self.batches)], store.plan.batches[len(self.batches) :]
+            if earlier != self.batches or not later:
+                raise
+        corner = tuple(np.arange(size)[each] for each, size in zip(key, self.shape))
+        return store.steadily(lambda: store.table_array(self.array.name)[corner])
+
+
 def stored_arrays(store: Store) -> dict[str, StoredArray]:
     finished = store.finished
     shards: dict[str, dict[str, Receipt]] = {name: {} for name in store.plan.arrays}
@@ -57,22 +90,32 @@ def open_store(path: Location, *, tokens: bool = False, partial: bool = False) -
     `partial=True` asks for its finished trials.
     """
     store = Store(path)
-    plan, finished = store.plan, store.finished
-    unfinished = [] if finished else sorted(set(range(len(plan.jobs))) - store.committed())
-    if not finished and not partial:
+    return store.steadily(lambda: dataset_of(store, tokens=tokens, partial=partial))
+
+
+def dataset_of(store: Store, *, tokens: bool = False, partial: bool = False) -> xr.Dataset:
+    """The dataset of the plan that `store` has read."""
+    plan, whole = store.plan, store.whole
+    unfinished = [] if whole else sorted(set(range(len(plan.jobs))) - store.committed())
+    if not whole and not partial:
         raise StreambankError(
             f"{store.url} is unfinished: {len(plan.jobs) - len(unfinished)} of {len(plan.jobs)} jobs are done. "
             "Run the same call again to finish it, or pass partial=True for the finished trials."
         )
     if tokens:
         require_tokens(store)
+    if short := short_labels(plan):
+        raise DamagedStoreError(
+            f"The label {short[0]!r} of {store.url} lacks some trials. Run: streambank verify --repair {store.url}"
+        )
     attrs = store.attrs
     variables: dict[bool, dict[str, xr.Variable]] = {True: {}, False: {}}
     for name, array in stored_arrays(store).items():
         if name.startswith("tokens/") == tokens:
             eager = name in plan.table and name not in _LAZY_TABLE
             content = [name, array.shape, array.receipts, store.url]
-            values = array[:] if eager else lazy(array, dask_chunks(array.spec), content)
+            source = _LazyTable(array, plan.batches) if name in _LAZY_TABLE and name in plan.table else array
+            values = array[:] if eager else lazy(source, dask_chunks(array.spec), content)
             if array.spec.dims == ["layer"] and values.dtype == object:
                 values = np.array([int(v) if v.isdecimal() else v for v in values], object)
             variable = xr.Variable(array.spec.dims, values, array_attrs(name, attrs))

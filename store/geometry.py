@@ -1,7 +1,7 @@
 """How activations are cut into jobs, shards and chunks. The plan never depends on the number of workers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,25 +67,32 @@ def empty_arrays(shape: Shape, lengths: np.ndarray, work: np.ndarray) -> dict[st
 
 def add_trials(
     arrays: Mapping[str, ArraySpec], shape: Shape, lengths: np.ndarray, work: np.ndarray
-) -> tuple[dict[str, ArraySpec], list[dict[str, Any]], np.ndarray]:
-    """The arrays grown by these trials, the jobs that fill them, and where each trial's tokens start."""
+) -> tuple[dict[str, ArraySpec], list[dict[str, Any]]]:
+    """The arrays grown by these trials, and the jobs that fill them."""
     first, block = arrays["resid"].shape[0], arrays["resid"].shards[0]
     end = first + len(lengths)
     step = block * max(1, _job_trials(shape, work) // block)
     edges = [first, *range(first // block * block + step, end, step), end]
     embed = arrays.get("tokens/embed")
     cursor, span = (embed.shape[0], embed.shards[0]) if embed else (0, 1)
-    jobs, starts = [], np.empty(len(lengths), np.int64)
+    jobs = []
     for start, stop in zip(edges, edges[1:]):
         cursor = -(-cursor // span) * span
-        rows = slice(start - first, stop - first)
         jobs.append({"trials": [start, stop], "packed": cursor})
-        starts[rows] = cursor + np.cumsum(lengths[rows]) - lengths[rows]
-        cursor += int(lengths[rows].sum())
+        cursor += int(lengths[start - first : stop - first].sum())
     sizes = {"trial": end, "packed": cursor}
     grown = {
         name: replace(spec, shape=[sizes.get(dim, size) for dim, size in zip(spec.dims, spec.shape)])
         for name, spec in arrays.items()
         if name.endswith(("resid", "embed")) and "hidden" in spec.dims
     }
-    return grown, jobs, starts
+    return grown, jobs
+
+
+def packed_starts(jobs: Sequence[Mapping[str, Any]], lengths: np.ndarray) -> np.ndarray:
+    """Where each trial's tokens start in the packed group."""
+    starts = np.empty(len(lengths), np.int64)
+    for job in jobs:
+        rows = slice(*job["trials"])
+        starts[rows] = job["packed"] + np.cumsum(lengths[rows]) - lengths[rows]
+    return starts

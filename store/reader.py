@@ -57,6 +57,12 @@ class StoredArray:
         return self.spec.numpy_dtype
 
     def __getitem__(self, key: Any) -> np.ndarray:
+        try:
+            return self._read(key)
+        except DamagedStoreError:  # an append may have replaced a shard between the reads of its index and its chunks
+            return self._read(key)
+
+    def _read(self, key: Any) -> np.ndarray:
         key = key if isinstance(key, tuple) else (key,)
         key += (slice(None),) * (self.ndim - len(key))
         wanted = [_indices(each, size) for each, size in zip(key, self.shape)]
@@ -108,18 +114,20 @@ class StoredArray:
         ranges = [(path, receipt.size - self.spec.tail_bytes, receipt.size + 1) for _, path, receipt in asked]
         for (shard, path, receipt), data in zip(asked, self.files.read_ranges(ranges)):
             tail = parse_tail(self.spec, data)
-            if tail is None or (tail.checksum, tail.rows) != (receipt.checksum, receipt.rows):
-                tail = self._appended_to(path, receipt)
+            if tail is None or (tail.checksum, tail.packed_fill) != (receipt.checksum, receipt.packed_fill):
+                tail = self.appended_to(path, receipt)
+            if tail is None:
+                raise self._damage(path)
             found[shard] = path, tail.extents
         return found
 
-    def _appended_to(self, key: str, receipt: Receipt) -> Tail:
-        """A shard may differ from its receipt in one way: it is this store's, sound, and has gained rows."""
+    def appended_to(self, key: str, receipt: Receipt) -> Tail | None:
+        """A shard may differ from its receipt in one way: it is this store's, sound, and has since gained rows."""
         with contextlib.suppress(FileNotFoundError):
-            tail = audit(self.spec, self.files.read(key), self.salt + key) if receipt.rows else None
-            if tail and tail.rows > receipt.rows:
+            tail = audit(self.spec, self.files.read(key), self.salt + key) if receipt.fill.rows else None
+            if tail and tail.packed_fill > receipt.packed_fill:
                 return tail
-        raise self._damage(key)
+        return None
 
     def _damage(self, key: str) -> DamagedStoreError:
         return DamagedStoreError(

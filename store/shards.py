@@ -18,12 +18,34 @@ LEVEL, BLOCK_BYTES = 1, 1 << 16
 _SEAL = struct.Struct("<16sQ")
 
 
+class Fill(NamedTuple):
+    """Which append wrote a shard (0 is the first call), and how many of its rows hold data, if it can gain more.
+
+    A shard may replace one with a lesser fill, and never one with a greater.
+    """
+
+    append: int = 0
+    rows: int = 0
+
+    @property
+    def packed(self) -> int:
+        return self.append << 32 | self.rows
+
+    @classmethod
+    def unpack(cls, packed: int) -> "Fill":
+        return cls(*divmod(packed, 1 << 32))
+
+
 class Receipt(NamedTuple):
-    """What a completion record says of one shard. `rows` counts the rows with data, where an append can add more."""
+    """What a completion record says of one shard."""
 
     size: int
     checksum: str
-    rows: int
+    packed_fill: int
+
+    @property
+    def fill(self) -> Fill:
+        return Fill.unpack(self.packed_fill)
 
 
 @dataclass(frozen=True)
@@ -105,19 +127,25 @@ def split_chunks(spec: ArraySpec, values: np.ndarray) -> dict[Index, np.ndarray]
     }
 
 
+def encode_chunks(spec: ArraySpec, values: np.ndarray) -> dict[Index, bytes]:
+    return {at: encode_chunk(spec, chunk) for at, chunk in split_chunks(spec, values).items()}
+
+
 class Tail(NamedTuple):
     """The end of a shard."""
 
     checksum: str
-    rows: int
+    packed_fill: int
     extents: np.ndarray  # (*grid, 2): each chunk's offset and length
 
 
-def _checksum(salt: str, rows: int, index: bytes, crcs: Sequence[bytes]) -> bytes:
-    return hashlib.blake2b(b"".join([f"{salt}:{rows}".encode(), index, *crcs]), digest_size=16).digest()
+def _checksum(salt: str, packed_fill: int, index: bytes, crcs: Sequence[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join([f"{salt}:{packed_fill}".encode(), index, *crcs]), digest_size=16).digest()
 
 
-def pack(spec: ArraySpec, chunks: Mapping[Index, bytes], salt: str, rows: int = 0) -> tuple[list[bytes], Receipt]:
+def pack(
+    spec: ArraySpec, chunks: Mapping[Index, bytes], salt: str, packed_fill: int = 0
+) -> tuple[list[bytes], Receipt]:
     """A shard's parts, in order. `salt` ties it to one place in one store."""
     extents = np.full((*spec.grid, 2), ABSENT, "<u8")
     parts, offset = [], 0
@@ -126,16 +154,17 @@ def pack(spec: ArraySpec, chunks: Mapping[Index, bytes], salt: str, rows: int = 
         parts.append(chunks[at])
         offset += len(chunks[at])
     index = _with_crc(extents.tobytes())
-    checksum = _checksum(salt, rows, index, [part[-4:] for part in parts])
-    return [*parts, _SEAL.pack(checksum, rows), index], Receipt(offset + spec.tail_bytes, checksum.hex(), rows)
+    checksum = _checksum(salt, packed_fill, index, [part[-4:] for part in parts])
+    receipt = Receipt(offset + spec.tail_bytes, checksum.hex(), packed_fill)
+    return [*parts, _SEAL.pack(checksum, packed_fill), index], receipt
 
 
 def parse_tail(spec: ArraySpec, data: bytes) -> Tail | None:
     """None if the bytes are not a whole tail."""
     if len(data) != spec.tail_bytes or not intact(data[_SEAL.size :]):
         return None
-    checksum, rows = _SEAL.unpack_from(data)
-    return Tail(checksum.hex(), rows, np.frombuffer(data[_SEAL.size : -4], "<u8").reshape(*spec.grid, 2))
+    checksum, packed_fill = _SEAL.unpack_from(data)
+    return Tail(checksum.hex(), packed_fill, np.frombuffer(data[_SEAL.size : -4], "<u8").reshape(*spec.grid, 2))
 
 
 def audit(spec: ArraySpec, data: bytes, salt: str) -> Tail | None:
@@ -151,5 +180,5 @@ def audit(spec: ArraySpec, data: bytes, salt: str) -> Tail | None:
                 return None
             crcs.append(chunk[-4:])
             size += length
-    found = _checksum(salt, tail.rows, data[_SEAL.size - spec.tail_bytes :], crcs)
+    found = _checksum(salt, tail.packed_fill, data[_SEAL.size - spec.tail_bytes :], crcs)
     return tail if size == len(data) and found.hex() == tail.checksum else None

@@ -1,30 +1,29 @@
 """`sb.extract`: plan a store, or find what an existing one lacks, and run the jobs."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from functools import partial
 from importlib.metadata import version
 from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from streambank.errors import StreambankError, size_text
-from streambank.inputs.labels import join_labels, trial_labels
-from streambank.inputs.positions import LACKING, PositionsLike, labelled
-from streambank.inputs.prompts import Prompting, Prompts, token_rows
+from streambank.activations.layout import JOB_TABLE, NewTrials
+from streambank.activations.matching import require_same_rows, rows_lacking
+from streambank.activations.tokenizer_check import require_same_tokenizer, tokenizer_id
+from streambank.errors import DamagedStoreError, StreambankError, size_text
+from streambank.inputs.positions import PositionsLike, labelled
+from streambank.inputs.prompts import Prompting
 from streambank.models import layer_labels, model_attrs, open_model
-from streambank.options import (
-    JobOptions,
-    takes_options,
-)
-from streambank.store import geometry
+from streambank.options import JobOptions, takes_options
+from streambank.store import appends, geometry
 from streambank.store.damage import jobs_to_do
-from streambank.store.datasets import lazy, open_store
+from streambank.store.datasets import open_store
 from streambank.store.files import Location, files_at
-from streambank.store.plan import Plan, digest
+from streambank.store.plan import Plan
 from streambank.store.store import Store
-from streambank.workers.engine.runs import EMBED, common_prefix
+from streambank.workers.engine.runs import EMBED
 from streambank.workers.executors.placement import Placement
 from streambank.workers.executors.scheduler import Job
 from streambank.workers.jobs.extract import ExtractJob
@@ -50,7 +49,7 @@ def extract(
     """Store the residual stream at `positions` and, unless `all_tokens=False`, at every token.
 
     `model` is a hub name, a folder or a loaded model. Called again, it does only what is missing; `append=True` adds
-    other rows to the store. `dry_run=True` writes nothing, and gives the trials with the estimate in `attrs`.
+    the rows that the store lacks. `dry_run=True` writes nothing, and gives the trials with the estimate in `attrs`.
     """
     placement, prompting, named = Placement.of(options), Prompting(options), labelled(positions)
     rows, store = prompting.read(rows), Store.find(out)
@@ -73,39 +72,58 @@ def extract(
     }
     attrs = model_attrs(spec) | {
         "tokenizer": words.source.name_or_path,
+        "tokenizer_id": tokenizer_id(words),
         **prompting.attrs,
         "positions": named,
         "versions": {name: version(name) for name in ("streambank", "torch", "transformers")},
     }
     blocks = sum(layer != EMBED for layer in numbers)
     shape = geometry.Shape(len(numbers), len(named), spec.hidden, blocks if all_tokens else None)
-    request = _Request(prompts, spec, named, shape, Plan("activations", settings, attrs, {}, []))
+    trials, new = NewTrials(prompts, spec, named, shape), None
     if store:
         store.plan.require_same(store.url, "activations", settings)
-    if store and not request.adds_to(store, append):
-        lengths, planned = _lengths_left(store), None
-    else:
-        lengths, planned = prompts.lengths, request.plan(store)
-    estimate = _announce(lengths, shape, spec, out)
+        if append:
+            require_same_tokenizer(store, prompting, words, spec)
+        new = store.steadily(partial(_trials_to_add, store, trials, append))
+    estimate = _announce(_lengths_left(store, new) if store else prompts.lengths, shape, spec, out)
     if dry_run:
         return (
             prompts.table(spec, named)
             .assign_coords(layer=layer_labels(numbers))
             .assign_attrs(attrs | estimate, weight_bytes=spec.weight_bytes())
         )
-    if store and planned:
-        store.revise(*planned)
-    elif planned:
-        Store.create(out, *planned)
-    run_extraction(Store(out), spec, placement)
+    store = store or Store.create(out, *trials.begin(Plan("activations", settings, attrs, {}, [])))
+    if new:
+        _append(store, new, placement)
+    else:
+        run_extraction(store, spec, placement)
     return open_store(out)
 
 
-def _lengths_left(store: Store) -> np.ndarray:
-    lengths = store.table_array("n_tokens")[:]
+def _trials_to_add(store: Store, asked: NewTrials, append: bool) -> NewTrials | None:
+    """Those of the trials that are to be appended. Without `append`, the store must hold exactly these."""
+    if store.plan.batches == [asked.batch]:
+        return None
+    if not append:
+        require_same_rows(store, asked.prompts)
+        return None
+    lacking = rows_lacking(store, asked.prompts)
+    if not len(lacking):
+        return None
+    if not store.whole:
+        raise StreambankError(f"{store.url} is unfinished. Finish it with the call that began it, then append.")
+    return asked.only(lacking)
+
+
+def _lengths_left(store: Store, new: NewTrials | None) -> np.ndarray:
+    """The lengths of the trials that this call will compute."""
+    if new and not new.is_pending_in(store):
+        return new.prompts.lengths
+    plan = store.plan.with_pending() if new else store.plan
+    lengths = store.table_array("n_tokens", plan)[:]
     left = np.ones(len(lengths), bool)
-    for job in store.committed():
-        left[slice(*store.plan.jobs[job]["trials"])] = False
+    for job in store.committed(plan):
+        left[slice(*plan.jobs[job]["trials"])] = False
     return lengths[left]
 
 
@@ -121,105 +139,59 @@ def _announce(lengths: np.ndarray, shape: geometry.Shape, spec: ModelSpec, out: 
     return {"trials": len(lengths), "tokens": int(lengths.sum()), "estimated_bytes": needed}
 
 
-@dataclass(frozen=True)
-class _Request:
-    """Tokenised rows, and how they would lie in a store."""
-
-    prompts: Prompts
-    spec: ModelSpec
-    positions: Mapping[str, str]
-    shape: geometry.Shape
-    blank: Plan
-
-    @property
-    def batch(self) -> str:
-        labels = {name: values.tolist() for name, values in self.prompts.labels.items()}
-        return f"{digest([self.prompts.ids.tolist(), self.prompts.spans.tolist()])}-{digest(labels)}"
-
-    def adds_to(self, store: Store, append: bool) -> bool:
-        """Whether these rows are to be appended. False if the store has them; an error if it has others."""
-        batches, batch = store.plan.batches, self.batch
-        if batches == [batch] or (append and batch in batches):
-            return False
-        if append and store.finished:
-            return True
-        if append:
-            raise StreambankError(f"{store.url} is unfinished. Finish it with the call that began it, then append.")
-        if [each.split("-")[0] for each in batches] == [batch.split("-")[0]]:
-            raise StreambankError(
-                f"{store.url} has these prompts with different labels. Use sb.add_labels, or choose another `out`."
-            )
-        raise StreambankError(
-            f"{store.url} holds different rows or tokens ({store.plan.arrays['trial'].shape[0]:,} trials). "
-            "Pass append=True to add these to it, or choose another `out`."
-        )
-
-    def plan(self, store: Store | None) -> tuple[Plan, xr.Dataset]:
-        """The plan and the table with these rows at the end."""
-        new = prompts = self.prompts
-        old_starts = np.empty(0, np.int64)
-        if store:
-            old = open_store(store.url)
-            spans = np.concatenate([np.stack([old.span_start, old.span_stop], -1), new.spans])
-            labels = join_labels(trial_labels(old), new.labels, (old.sizes["trial"], len(new)))
-            prompts, old_starts = (
-                Prompts(token_rows(old) + new.tokens, new.span_names, spans, labels),
-                old.packed_start.values,
-            )
-        table = prompts.table(self.spec, self.positions)
-        index = table.token_index.values[len(old_starts) :]
-        if lacking := int((index == LACKING).any(1).sum()):
-            log.warning(f"{lacking:,} of {len(new):,} trials lack a position; analyses will leave them out.")
-        prefix = common_prefix(prompts.tokens) if len(prompts) > 1 else 0
-        needed = new.lengths if self.shape.token_layers is not None else np.where(index == LACKING, 0, index).max(1) + 1
-        work = np.maximum(needed - prefix, 1)
-        base = store.plan if store else replace(self.blank, arrays=geometry.empty_arrays(self.shape, new.lengths, work))
-        arrays, jobs, starts = geometry.add_trials(base.arrays, self.shape, new.lengths, work)
-        starts, layers = np.concatenate([old_starts, starts]), base.settings["layers"]
-        table = table.assign_coords(layer=layer_labels(layers), packed_start=("trial", starts))
-        if "tokens/embed" in arrays:
-            table = table.assign_coords(_packed_coords(starts, prompts.lengths, layers))
-        jobs = [*base.jobs, *({**job, "prefix": prefix} for job in jobs)]
-        return replace(base, arrays={**base.arrays, **arrays}, jobs=jobs, batches=[*base.batches, self.batch]), table
-
-
-@dataclass(frozen=True)
-class _PackedIndex:
-    """`packed_trial` or `packed_token`, computed a block at a time."""
-
-    starts: np.ndarray
-    lengths: np.ndarray
-    of_trial: bool
-    shape: tuple[int]
-    ndim = 1
-    dtype = np.dtype("int32")
-
-    def __getitem__(self, key: tuple[slice]) -> np.ndarray:
-        packed = np.arange(*key[0].indices(self.shape[0]))
-        trial = np.searchsorted(self.starts, packed, "right") - 1
-        token = packed - self.starts[trial]
-        return np.where(token < self.lengths[trial], trial if self.of_trial else token, -1).astype(self.dtype)
-
-
-def _packed_coords(starts: np.ndarray, lengths: np.ndarray, layers: list[int]) -> dict[str, Any]:
-    shape, content = (int(starts[-1] + lengths[-1]),), [starts.tolist(), lengths.tolist()]
-    coords: dict[str, Any] = {"tokens:layer": np.array([layer for layer in layers if layer != EMBED], np.int64)}
-    for name in ("packed_trial", "packed_token"):
-        index = _PackedIndex(starts, lengths, name == "packed_trial", shape)
-        coords[f"tokens:{name}"] = "tokens:packed", lazy(index, (1 << 20,), [name, content])
-    return coords
-
-
 def run_extraction(store: Store, spec: ModelSpec, placement: Placement) -> None:
-    """Run the jobs that a store lacks, from its own plan, and finish it."""
-    table = {name: store.table_array(name) for name in ("token_id", "token_index", "n_tokens")}
+    """Run the jobs that a store lacks, from its own plan, and finish it. A pending append stays as it is."""
+    numbers = jobs_to_do(store)
+    _run_jobs(store, store.plan, numbers, spec, placement)
+    store.finish()
+
+
+def _append(store: Store, new: NewTrials, placement: Placement) -> None:
+    """Compute the trials beside the store, which stays finished, and then add them to it in one step."""
+    count, batches = appends.trial_count(store), len(store.plan.batches)
+    run_extraction(store, new.spec, placement)  # which does nothing, unless files have been lost
+    begun = False
+    while new.batch not in store.plan.batches[batches:]:  # each step may find that another program has moved first
+        if new.is_pending_in(store):
+            appends.require_trials(store, count)
+            begun = True
+            _continue_append(store, new, placement)
+        elif begun:
+            raise StreambankError(
+                f"Another append to {store.url} has replaced this one. Let it finish, then run this call again."
+            )
+        else:
+            pending = store.steadily(lambda: new.pending(store))
+            appends.require_trials(store, count)
+            appends.begin(store, pending)
+    store.finish()
+
+
+def _continue_append(store: Store, new: NewTrials, placement: Placement) -> None:
+    generation = store.generation
+    store.finish()
+    numbers = appends.jobs_to_do(store)
+    if store.generation != generation:
+        return
+    if not numbers:
+        appends.commit(store, new.batch, lambda: new.table_after(store))
+        return
+    try:
+        _run_jobs(store, store.plan.with_pending(), numbers, new.spec, placement)
+    except DamagedStoreError:
+        if not store.refresh():  # an append that replaces this one deletes what its jobs read
+            raise
+    store.refresh()
+
+
+def _run_jobs(store: Store, plan: Plan, numbers: list[int], spec: ModelSpec, placement: Placement) -> None:
+    if not numbers:
+        return
+    table = {name: store.table_array(name, plan) for name in JOB_TABLE}
     lengths, jobs = table["n_tokens"][:], []
-    for number in jobs_to_do(store):
-        job = store.plan.jobs[number]
+    for number in numbers:
+        job, writer = plan.jobs[number], store.writer_of(number)
         trials = range(*job["trials"])
-        run = ExtractJob(
-            number, trials, job["packed"], store.plan.settings["layers"], job["prefix"], store.writer, table
-        )
+        run = ExtractJob(number, trials, job["packed"], plan.settings["layers"], job["prefix"], writer, table)
         jobs.append(Job(run, cost=int(lengths[trials].sum())))
     placement.run(jobs, "extract", "tokens", model=spec, stores=[store.writer])
-    store.finish()

@@ -3,15 +3,14 @@
 from typing import Any, Unpack
 
 from streambank.activations.extraction import run_extraction
+from streambank.activations.labelling import fill_short_labels
 from streambank.errors import StreambankError
 from streambank.models import stored_model
-from streambank.options import (
-    PlacementOptions,
-    takes_options,
-)
+from streambank.options import PlacementOptions, takes_options
 from streambank.store.damage import find_damage, reopen_damaged
 from streambank.store.files import Location
 from streambank.store.store import Store
+from streambank.store.tables import short_labels
 from streambank.workers.executors.placement import Placement
 
 
@@ -26,15 +25,17 @@ def verify(
 ) -> list[str]:
     """Check every byte of a store, and give the files that are damaged or missing. `repair` recomputes only those."""
     store = Store(path)
-    damage, finished = find_damage(store, deep=True), store.finished
-    if not repair or (finished and not damage.files):
-        return damage.files
+    damage, finished = store.steadily(lambda: (find_damage(store, deep=True), store.finished))
+    short = [key for name in short_labels(store.plan) for key in store.plan.table[name]]
+    if not repair or (finished and not damage.files and not short):
+        return damage.files + short
     recompute = bool(damage.jobs) or len(store.committed()) < len(store.plan.jobs)
     spec = None
     if recompute and store.plan.kind == "activations":
         spec = stored_model(store.attrs, model, store.attrs["dtype"], trust_remote_code)
     reopen_damaged(store, damage)
     store.restore_table()
+    fill_short_labels(store)
     if spec:
         run_extraction(store, spec, Placement.of(options))
     elif recompute:
@@ -43,4 +44,4 @@ def verify(
             "Run the call that made it again, which recomputes only those."
         )
     store.finish()
-    return damage.files
+    return damage.files + short

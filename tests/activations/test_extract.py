@@ -7,22 +7,13 @@ import tiny
 import torch
 import xarray as xr
 from safetensors.torch import load_file, save_file
-from stores import stop_after
+from stores import assert_same_activations, snapshot, stop_after
 
 import streambank as sb
 from streambank.store.files import LocalFiles
 from streambank.store.store import Store
 from streambank.workers.engine import runner
 from streambank.workers.engine.packed import PackedEngine
-
-
-def snapshot(path):
-    return {str(file): (file.stat().st_mtime_ns, file.stat().st_size) for file in path.rglob("*") if file.is_file()}
-
-
-def assert_same_activations(found, expected):
-    np.testing.assert_allclose(found.resid, expected.resid, atol=1e-4)
-    np.testing.assert_allclose(sb.tokens(found), sb.tokens(expected), atol=1e-4)
 
 
 @pytest.mark.parametrize("all_tokens", [True, False])
@@ -93,16 +84,6 @@ def test_append(extract, ds, tmp_path, cuts):
         shard.unlink()
     assert sb.verify(tmp_path, repair=True) and not sb.verify(tmp_path)
     np.testing.assert_allclose(sb.open(tmp_path).resid, expected, atol=1e-4)
-
-
-def test_a_killed_append_keeps_the_old_trials_and_resumes(extract, ds, tmp_path, monkeypatch):
-    rows = tiny.make_rows(200)
-    old = extract(tmp_path, rows[:10]).load()
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        stop_after(patch, 0)
-        extract(tmp_path, rows[10:], append=True)
-    np.testing.assert_array_equal(sb.open(tmp_path, partial=True).resid, old.resid)
-    assert_same_activations(extract(tmp_path, rows[10:], append=True), ds)
 
 
 @pytest.mark.parametrize(

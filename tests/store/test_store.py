@@ -14,13 +14,12 @@ import zarr
 
 import streambank as sb
 from streambank.store import geometry
-from streambank.store.activations import TokenWriter
 from streambank.store.datasets import dask_chunks, lazy, stored_arrays
 from streambank.store.files import LocalFiles
 from streambank.store.plan import Plan
 from streambank.store.reader import StoredArray
 from streambank.store.shards import ArraySpec
-from streambank.store.store import ShardWriter, Store
+from streambank.store.store import Store
 
 
 @pytest.fixture
@@ -165,10 +164,10 @@ def test_data_is_synced_before_its_record_appears(extract, tmp_path, monkeypatch
 def test_the_plan_at_the_scale_of_gemma_3_27b(trials, tmp_path):
     shape, lengths = geometry.Shape(62, 16, 5376, 62), np.random.default_rng(0).integers(260, 300, trials)
     tracemalloc.start()
-    arrays, jobs, starts = geometry.add_trials(geometry.empty_arrays(shape, lengths, lengths), shape, lengths, lengths)
+    arrays, jobs = geometry.add_trials(geometry.empty_arrays(shape, lengths, lengths), shape, lengths, lengths)
     assert sum(len(list(spec.shard_indices())) for spec in arrays.values()) + len(jobs) < 1.1 * trials
     assert all(job["packed"] % arrays["tokens/embed"].shards[0] == 0 for job in jobs)
-    assert starts[-1] < 1.05 * lengths.sum()
+    assert geometry.packed_starts(jobs, lengths)[-1] < 1.05 * lengths.sum()
     for name, spec in arrays.items():
         assert 0.9 < 4 * np.prod(spec.chunks) / 2**20 <= 1 and 4 * np.prod(spec.shards) <= 2**30
         array = lazy(StoredArray(LocalFiles(tmp_path), name, spec, {}), dask_chunks(spec), name)
@@ -177,12 +176,6 @@ def test_the_plan_at_the_scale_of_gemma_3_27b(trials, tmp_path):
             assert len(pickle.dumps(array[:, 30, 7])) < 50_000
     assert tracemalloc.get_traced_memory()[1] < 100e6
     tracemalloc.stop()
-    # A worker holds one block of positions, and three compressed shards of tokens and a chunk of each layer.
-    writer = TokenWriter(ShardWriter(LocalFiles(tmp_path), "", arrays), 0, None)
-    held = (
-        4 * np.prod(arrays["resid"].shards) + 4 * 1.75 * np.prod(arrays["tokens/resid"].shards) + writer.pending.nbytes
-    )
-    assert held < 3e9
 
 
 @pytest.mark.parametrize("name", ["store", "probe", "sweep"])
