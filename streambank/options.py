@@ -1,5 +1,6 @@
 """The keyword options that several public functions share."""
 
+import datetime
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -15,6 +16,11 @@ class PromptOptions(TypedDict, total=False):
     """How rows become prompts."""
 
     template: str | Sequence[Mapping[str, str]] | None
+    messages: str | None
+    chat: Mapping[str, Any] | None
+    chat_date: str | datetime.date | None
+    inside: Mapping[str, str] | None
+    control_tokens: bool | None
     bos: bool | None
 
 

@@ -49,8 +49,7 @@ def marked_tokens(
     model: str, rows: Any, row: int, template: Any, positions: dict[str, str], bos: bool | None, **options: Any
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """One prompt's tokens with their spans and positions, and the positions that it lacks. Loads no weights."""
-    from streambank.inputs.prompts import build_prompts
-    from streambank.inputs.templates import Template
+    from streambank.inputs.prompts import Prompting
     from streambank.inputs.tokenizer import tokenizer_for
     from streambank.workers.model.spec import resolve
 
@@ -58,7 +57,8 @@ def marked_tokens(
         raise StreambankError(f"There is no row {row}. Rows count from 0 to {len(rows) - 1}.")
     spec = resolve(model, weights=False, **options)
     words = tokenizer_for(spec)
-    prompts = build_prompts(rows.take([row]), Template(template), words, spec, bos)
+    prompting = Prompting({"template": template, "bos": bos})
+    prompts = prompting.build(prompting.read(rows.take([row])), words, spec)
     layout = prompts.layout
     found = {label: layout.ranges(expression) for label, expression in positions.items()}
 

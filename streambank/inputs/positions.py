@@ -1,8 +1,9 @@
-"""Position expressions, such as `answer[-1]` or `PANL+1`, resolved to tokens in each trial."""
+"""Position expressions, such as `answer[-1]`, `PANL+1` or `tokens[-5:]`, resolved to tokens in each trial."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
@@ -10,8 +11,15 @@ import xarray as xr
 from streambank.errors import StreambankError, listing
 
 LACKING = np.iinfo(np.int32).max  # the token_index of a position that a trial lacks
+ABSENT = -1  # the start and stop of a span that a trial does not have at all, such as a third turn
 PositionsLike = str | Sequence[str] | Mapping[str, str]
-_EXPRESSION = re.compile(r"(?P<name>.+?)(?:\[\s*(?P<index>-?\d+)\s*\])?(?:\s*(?P<sign>[+-])\s*(?P<offset>\d+))?")
+Ranges = tuple[np.ndarray, np.ndarray]
+_MOST_IN_A_SLICE = 4096  # stored positions; for more, a store of every token is the better form
+_NUMBER = r"-?\d{1,9}"
+_EXPRESSION = re.compile(
+    rf"(?P<name>.+?)(?:\[\s*(?:(?P<index>{_NUMBER})|(?P<slice>(?:{_NUMBER})?\s*:\s*(?:{_NUMBER})?))\s*\])?"
+    r"(?:(?<!#)\s*(?P<sign>[+-])\s*(?P<offset>\d{1,9}))?"
+)
 
 
 @dataclass(frozen=True)
@@ -19,81 +27,129 @@ class Layout:
     """Where the named things are in each trial. A range with stop <= start is one that the trial lacks."""
 
     lengths: np.ndarray
-    spans: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    spans: Mapping[str, Ranges]
     stored: Mapping[str, np.ndarray] = field(default_factory=dict)
+    inner: Collection[str] = ()  # spans that were marked inside others
 
     @classmethod
     def of(cls, dataset: xr.Dataset) -> "Layout":
-        def by_name(variable: str, dim: str) -> dict[str, np.ndarray]:
+        def by_name(variable: str, dim: str, gap: int) -> dict[str, np.ndarray]:
+            """Where xr.concat has joined stores, a name that one of them lacks is NaN."""
             if variable not in dataset:
                 return {}
             names = np.atleast_1d(dataset[dim].values)
             values = dataset[variable].transpose(..., "trial").values.reshape(len(names), dataset.sizes["trial"])
-            return dict(zip(map(str, names), np.nan_to_num(values, nan=LACKING).astype(np.int64)))
+            return dict(zip(map(str, names), np.nan_to_num(values.astype(float), nan=gap).astype(np.int64)))
 
-        starts, stops = by_name("span_start", "span"), by_name("span_stop", "span")
-        spans = {name: (starts[name], stops[name]) for name in starts}
-        return cls(dataset.n_tokens.values.astype(np.int64), spans, by_name("token_index", "position"))
+        starts, stops = by_name("span_start", "span", ABSENT), by_name("span_stop", "span", ABSENT)
+        return cls(
+            dataset.n_tokens.values.astype(np.int64),
+            {name: (starts[name], stops[name]) for name in starts},
+            by_name("token_index", "position", LACKING),
+            tuple(dataset.attrs.get("inside") or ()),
+        )
 
     def spans_first(self) -> "Layout":
         """This layout, in which a name that is both a span and a stored position's label means the span."""
-        return replace(self, stored={label: index for label, index in self.stored.items() if label not in self.spans})
+        return replace(self, stored={label: index for label, index in self.stored.items() if not self.span(label)})
 
-    def ranges(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
+    def span(self, name: str) -> Ranges | None:
+        """A span's tokens. `user#-1` is each trial's last `user`, and `user` will do where no trial has two."""
+        if name in self.spans:
+            return self.spans[name]
+        counted = re.fullmatch(r"(.+)#-([1-9]\d{0,8})", name)
+        stem = counted[1] if counted else name
+        numbered: list[Ranges] = []
+        while (each := f"{stem}#{len(numbered) + 1}") in self.spans:
+            numbered.append(self.spans[each])
+        if not numbered or not counted:
+            return numbered[0] if len(numbered) == 1 else None
+        starts, stops = (np.stack(side) for side in zip(*numbered))
+        which = (starts != ABSENT).sum(0) - int(counted[2])
+        picked = np.maximum(which, 0), np.arange(len(which))
+        return np.where(which >= 0, starts[picked], ABSENT), np.where(which >= 0, stops[picked], ABSENT)
+
+    def ranges(self, expression: str) -> Ranges:
         """Each trial's (start, stop) of an expression; (0, 0) where it is lacking."""
-        if not isinstance(expression, str):
-            raise StreambankError(
-                f"The position {expression!r} is not text. For a token's number, write 'tokens[{expression}]'."
-            )
-        start, stop = self._range(expression.strip())
-        present = (start >= 0) & (start < stop) & (stop <= self.lengths)
-        return np.where(present, start, 0), np.where(present, stop, 0)
+        start, stop, faults = self._resolve(expression)
+        lacking = np.any(list(faults.values()), 0)
+        return np.where(lacking, 0, start), np.where(lacking, 0, stop)
 
-    def locate(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, expression: str) -> Ranges:
         """`ranges`, or an error if every trial lacks the position."""
         start, stop = self.ranges(expression)
         if not stop.any():
             raise StreambankError(
-                f"No trial has the position {expression!r}: it is empty, outside the prompt, or on a token that two "
-                "spans share. `streambank tokens` shows how a prompt is split."
+                f"No trial has the position {expression!r}: {self.why_lacking(expression)}. "
+                "`streambank tokens` shows how a prompt is split."
             )
         return start, stop
 
-    def _range(self, expression: str) -> tuple[np.ndarray, np.ndarray]:
-        names = [*self.stored, *self.spans, "tokens"]
+    def why_lacking(self, expression: str) -> str:
+        """Why trials lack a position, with how many do and the first of them for each reason; "" if none does."""
+        reasons, explained = [], np.zeros(len(self.lengths), bool)
+        for reason, where in self._resolve(expression)[2].items():
+            rows = np.flatnonzero(where & ~explained)
+            explained |= where
+            if len(rows) and len(self.lengths) == 1:
+                reasons.append(reason)
+            elif len(rows):
+                reasons.append(f"{reason} in {len(rows):,} (first in row {rows[0]})")
+        return "; ".join(reasons)
+
+    def _resolve(self, expression: str) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """Each trial's start and stop and, for each reason to lack the position, the trials that it holds for."""
+        if not isinstance(expression, str):
+            raise StreambankError(
+                f"The position {expression!r} is not text. For a token's number, write 'tokens[{expression}]'."
+            )
+        expression = expression.strip()
         match = _EXPRESSION.fullmatch(expression)
-        parts = {"name": expression} if expression in names or not match else match.groupdict()
-        name = str(parts["name"])
-        if name in self.stored and not (name in self.spans and parts.get("index")):
+        is_name = expression in self.stored or expression in self.spans
+        parts = {"name": expression} if is_name or not match else match.groupdict()
+        name, index, cut = str(parts["name"]), parts.get("index"), parts.get("slice")
+        span = self.span(name)
+        if name in self.stored and not (span and (index or cut)):
             start, stop = self.stored[name], self.stored[name] + 1
-        elif name in self.spans:
-            start, stop = self.spans[name]
+            faults = {f"{name!r} was lacking when it was stored": start == LACKING}
+        elif span:
+            start, stop = span
+            faults = {f"there is no {name!r}": start == ABSENT, f"{name!r} is empty": stop <= start}
         elif name == "tokens":
-            start, stop = np.zeros_like(self.lengths), self.lengths
+            start, stop, faults = np.zeros_like(self.lengths), self.lengths, {}
         else:
             raise StreambankError(
-                f"Unknown position {expression!r}. Start from one of: {listing(dict.fromkeys(names))}; "
-                "as in answer[0], answer[-1], PANL+1 or tokens[-1]."
+                f"Unknown position {expression!r}. Start from one of: "
+                f"{listing(dict.fromkeys([*self.stored, *self.spans, 'tokens']))}; "
+                "as in answer[0], answer[-1], PANL+1 or tokens[-5:]."
             )
-        present, inside = (start < stop) & (stop <= self.lengths), (start, stop)
-        if index := parts.get("index"):
-            start = (stop if index.startswith("-") else start) + int(index)
-            stop = start + 1
-            present &= (start >= inside[0]) & (stop <= inside[1])
+        if index or cut:
+            start, stop = _item(start, stop, int(index)) if index else _slice(start, stop, *_bounds(str(cut)))
+            faults[f"{name!r} has too few tokens"] = stop <= start
         if name != "tokens":
-            present &= ~self._shared(start, stop)
+            faults["two spans share the token"] = self._is_shared(start, stop)
         if offset := parts.get("offset"):
             start = stop - 1 + int(offset) if parts["sign"] == "+" else start - int(offset)
             stop = start + 1
-        return start, np.where(present, stop, start)
+        faults["it falls outside the prompt"] = (start < 0) | (stop > self.lengths)
+        return start, stop, faults
 
-    def _shared(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        """Whether a range holds a token that two spans share. Spans are in the order of the text."""
-        shared, reach = np.zeros(len(start), bool), np.zeros_like(start)
-        for first, last in self.spans.values():
-            shared |= np.maximum(first, start) < np.minimum(np.minimum(last, reach), stop)
-            reach = np.maximum(reach, np.where(first < last, last, 0))
-        return shared
+    def _is_shared(self, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        """Whether a range holds a token that two spans share."""
+        first, last = self._overlaps
+        return (np.maximum(first, start) < np.minimum(last, stop)).any(0)
+
+    @cached_property
+    def _overlaps(self) -> Ranges:
+        """(span, trial): the tokens that each span shares with those that come before it in the text."""
+        outer = [ranges for name, ranges in self.spans.items() if name not in self.inner]
+        starts, stops = (
+            np.array([ranges[side] for ranges in outer], np.int64).reshape(-1, len(self.lengths)) for side in (0, 1)
+        )
+        order = np.argsort(starts, 0)
+        starts, stops = np.take_along_axis(starts, order, 0), np.take_along_axis(stops, order, 0)
+        reach = np.maximum.accumulate(stops, 0)
+        return starts[1:], np.minimum(stops[1:], reach[:-1])
 
     def token_index(self, positions: Mapping[str, str]) -> np.ndarray:
         """(trial, position) for positions that are one token each."""
@@ -101,12 +157,33 @@ class Layout:
         for expression in positions.values():
             start, stop = self.locate(expression)
             if (stop - start > 1).any():
+                name = expression.partition("[")[0]
                 raise StreambankError(
                     f"The position {expression!r} is {(stop - start).max()} tokens in trial {(stop - start).argmax()}, "
-                    f"and a stored position is one token. Use {expression}[0] or {expression}[-1]."
+                    f"and a stored position is one token. Use {name}[0] or {name}[-1]."
                 )
             columns.append(np.where(stop > start, start, LACKING))
         return np.stack(columns, 1).astype(np.int32)
+
+
+def _item(start: np.ndarray, stop: np.ndarray, index: int) -> Ranges:
+    """One token of each range, or none where the range is too short."""
+    at = (stop if index < 0 else start) + index
+    return at, at + ((start <= at) & (at < stop))
+
+
+def _slice(start: np.ndarray, stop: np.ndarray, first: int | None, last: int | None) -> Ranges:
+    """A part of each range. As in Python, it is cut short where the range is."""
+
+    def place(bound: int) -> np.ndarray:
+        return np.clip((stop if bound < 0 else start) + bound, start, stop)
+
+    return start if first is None else place(first), stop if last is None else place(last)
+
+
+def _bounds(cut: str) -> tuple[int | None, int | None]:
+    first, last = (int(bound) if bound.strip() else None for bound in cut.split(":"))
+    return first, last
 
 
 def labelled(positions: PositionsLike) -> dict[str, str]:
@@ -118,3 +195,26 @@ def labelled(positions: PositionsLike) -> dict[str, str]:
     if not found:
         raise StreambankError("`positions` is empty. Name at least one, such as 'tokens[-1]'.")
     return found
+
+
+def labelled_tokens(positions: PositionsLike) -> dict[str, str]:
+    """`labelled`, for positions to be stored: a slice of fixed length, such as `tokens[-5:]`, is each of its tokens."""
+    found = {}
+    for label, expression in labelled(positions).items():
+        match = _EXPRESSION.fullmatch(expression.strip()) if isinstance(expression, str) else None
+        indices = _fixed_indices(*_bounds(match["slice"])) if match and match["slice"] and not match["offset"] else ()
+        if not match or not indices:
+            found[label] = expression
+            continue
+        if len(indices) > _MOST_IN_A_SLICE:
+            raise StreambankError(f"{expression!r} is over {_MOST_IN_A_SLICE:,} positions. Use sb.tokens to read them.")
+        stem = match["name"] if label == expression else label
+        found |= {f"{stem}[{index}]": f"{match['name']}[{index}]" for index in indices}
+    return found
+
+
+def _fixed_indices(first: int | None, last: int | None) -> range:
+    """A slice's indices, if both of its ends count from the same side; otherwise none."""
+    if first is not None and first < 0:
+        return range(first, last or 0) if last is None or last < 0 else range(0)
+    return range(first or 0, last or 0)

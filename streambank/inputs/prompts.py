@@ -1,105 +1,49 @@
-"""Rows and a template, tokenised once, whole, as the model would see them."""
+"""Rows and the prompt options, tokenised once, whole, as the model would see them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
-import xxhash
 
-from streambank.errors import StreambankError
-from streambank.inputs.labels import labels_of
-from streambank.inputs.positions import Layout
+from streambank.errors import StreambankError, listing
+from streambank.inputs.chat import DEFAULT_DATE, Chat
+from streambank.inputs.conversations import Conversations
+from streambank.inputs.given_tokens import given_prompts, require_tokens
+from streambank.inputs.labels import labels_of, spellings_of
+from streambank.inputs.positions import ABSENT
 from streambank.inputs.rows import Rows, read_rows
-from streambank.inputs.templates import Filled, Template
+from streambank.inputs.spans import InnerSpans, token_ranges
+from streambank.inputs.templates import Filled, Template, each_row
+from streambank.inputs.tokenised import Prompts, require_fits, token_rows
 from streambank.inputs.tokenizer import Tokenizer
-from streambank.store.datasets import lazy
+from streambank.options import PromptOptions, pick
 from streambank.workers.model.spec import ModelSpec
 
+__all__ = ["Prompting", "Prompts", "require_fits", "token_rows"]
 MAX_PROMPT_CHARACTERS = 1_000_000
-
-
-@dataclass(frozen=True)
-class Prompts:
-    tokens: list[np.ndarray]
-    span_names: list[str]
-    spans: np.ndarray  # (trial, span, 2): token ranges
-    labels: dict[str, np.ndarray]
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.array([len(tokens) for tokens in self.tokens], np.int64)
-
-    @cached_property
-    def ids(self) -> np.ndarray:
-        return np.array([xxhash.xxh3_64_hexdigest(tokens.astype("<i4").tobytes()) for tokens in self.tokens], object)
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(
-            self.lengths, {name: (self.spans[:, i, 0], self.spans[:, i, 1]) for i, name in enumerate(self.span_names)}
-        )
-
-    def table(self, spec: ModelSpec, positions: Mapping[str, str]) -> xr.Dataset:
-        """The per-trial coordinates of a store. `token_id` is padded a block at a time, as it is read."""
-        longest = int(self.lengths.max())
-        padded = lazy(
-            _Padded(self.tokens, (len(self), longest)), (max(1, (1 << 20) // longest), longest), self.ids.tolist()
-        )
-        coords: dict[str, Any] = {
-            "trial": np.arange(len(self)),
-            "token": np.arange(longest),
-            "span": np.array(self.span_names, object),
-            "token_id": (("trial", "token"), padded),
-            "n_tokens": ("trial", self.lengths.astype(np.int32)),
-            "span_start": (("trial", "span"), self.spans[..., 0].astype(np.int32)),
-            "span_stop": (("trial", "span"), self.spans[..., 1].astype(np.int32)),
-            "prompt_id": ("trial", self.ids),
-            "model_id": ("trial", np.full(len(self), spec.id, object)),
-            **{name: ("trial", values) for name, values in self.labels.items()},
-        }
-        if positions:
-            coords["position"] = np.array(list(positions), object)
-            coords["token_index"] = ("trial", "position"), self.layout.token_index(positions)
-        return xr.Dataset(coords=coords)
-
-
-@dataclass(frozen=True)
-class _Padded:
-    rows: list[np.ndarray]
-    shape: tuple[int, int]
-    ndim = 2
-    dtype = np.dtype("int32")
-
-    def __getitem__(self, key: tuple[Any, Any]) -> np.ndarray:
-        wanted = np.arange(self.shape[0])[key[0]]
-        out = np.full((wanted.size, self.shape[1]), -1, self.dtype)
-        for target, row in zip(out, wanted.ravel()):
-            target[: len(self.rows[row])] = self.rows[row]
-        return out.reshape(*wanted.shape, self.shape[1])[..., key[1]]
-
-
-def token_rows(dataset: xr.Dataset) -> list[np.ndarray]:
-    """Each trial's token ids, without the padding, reading a block of trials at a time."""
-    lengths, ids = dataset.n_tokens.values.astype(int), dataset.token_id.transpose("trial", "token").variable
-    if ids.shape[1] < lengths.max() or ("token" in dataset.indexes and dataset.token.values[0] != 0):
-        raise StreambankError("This dataset has lost some of its tokens. Select trials, but not along `token`.")
-    step = max(1, (1 << 24) // ids.shape[1])
-    blocks = (ids[at : at + step].values for at in range(0, len(lengths), step))
-    return [row[:length].astype(np.int32) for row, length in zip((row for block in blocks for row in block), lengths)]
+_BATCH = 512  # prompts encoded at once: enough to use every core, while their offsets take little memory
 
 
 class Prompting:
     """How rows become prompts: all that `PromptOptions` says, checked before any model is touched."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        template = options.get("template")
-        self.template, self.bos = Template("{text}" if template is None else template), options.get("bos")
+        self.given = {name: value for name, value in pick(options, PromptOptions).items() if value is not None}
+        self.form = _form(self.given.get("template"), self.given.get("messages"))
+        if not self.form.is_chat and (self.given.get("chat") or self.given.get("chat_date")):
+            raise StreambankError(
+                "`chat` and `chat_date` are for the model's chat template. Give messages=, or a template that is a "
+                "list of messages."
+            )
+        self.chat_options = _as_json(self.given.get("chat", {}))
+        self.date = _as_date(self.given.get("chat_date", DEFAULT_DATE))
+        self.inner = InnerSpans(self.given.get("inside", {}))
+        self.bos, self.control_tokens = self.given.get("bos"), self.given.get("control_tokens")
+        self.inherited: dict[str, Any] | None = None  # the attributes of rows that were tokens already
 
     @classmethod
     def recorded(cls, attrs: Mapping[str, Any]) -> "Prompting":
@@ -107,75 +51,157 @@ class Prompting:
         return cls(attrs)
 
     @property
+    def columns(self) -> list[str]:
+        """The columns that the prompts need."""
+        return list(dict.fromkeys([*self.form.columns, *self.inner.columns]))
+
+    @property
     def attrs(self) -> dict[str, Any]:
         """What trials and stores say of it."""
-        return {"template": self.template.source}
+        if self.inherited is not None:
+            return self.inherited
+        found = {
+            "template": self.form.source if isinstance(self.form, Template) else None,
+            "messages": self.given.get("messages"),
+            "chat": self.chat_options or None,
+            "chat_date": self.date.isoformat() if self.form.is_chat else None,
+            "inside": self.inner.outer or None,
+            "control_tokens": self.control_tokens,
+        }
+        return {name: value for name, value in found.items() if value is not None}
 
     def settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """What must be equal for a store to be resumed, or appended to."""
-        return {"template": self.template.source, "bos": tokenizer.prefix(self.bos, self.template.is_chat)}
+        if self.inherited is not None:
+            return self.inherited | {"given_tokens": True}
+        found, chat = self.attrs, self._chat(tokenizer)
+        if chat and not chat.is_dated:
+            del found["chat_date"]
+        if not self.control_tokens:
+            found.pop("control_tokens", None)
+        return found | {"bos": tokenizer.prefix(self.bos, self.form.is_chat)}
 
-    def read(self, source: Any) -> Rows:
-        """The rows, checked to have the columns that the prompts need."""
-        rows = read_rows(source).with_items(self.template.columns)
-        for column in self.template.columns:
+    def read(self, source: Any) -> Rows | xr.Dataset:
+        """The rows, checked to have the columns that the prompts need; or trials, checked to have their tokens."""
+        if isinstance(source, xr.Dataset):
+            if self.given:
+                raise StreambankError(
+                    f"These trials already have their tokens, so {listing(self.given)} can't apply. Leave that out; "
+                    "or, to build new prompts from their labels, pass a DataFrame of those."
+                )
+            self.inherited = pick(source.attrs, PromptOptions)
+            return require_tokens(source)
+        rows = read_rows(source, needs=self.columns).with_items(self.columns)
+        self.form.check(rows)
+        for column in self.inner.columns:
             rows.find(column)
         return rows
 
-    def build(self, rows: Rows, tokenizer: Tokenizer, spec: ModelSpec, room: int = 0) -> Prompts:
-        """`room` is how many tokens will be generated after each prompt."""
-        return build_prompts(rows, self.template, tokenizer, spec, self.bos, room)
+    def build(self, rows: Rows | xr.Dataset, tokenizer: Tokenizer, spec: ModelSpec, room: int = 0) -> Prompts:
+        """The prompts of what `read` gave. `room` is how many tokens will be generated after each."""
+        if isinstance(rows, xr.Dataset):
+            return given_prompts(rows, tokenizer, spec, room)
+        filled = self.form.fill(rows, self._chat(tokenizer))
+        each_row(_require_short, filled)
+        self.inner.mark(rows, filled)
+        if self.control_tokens:
+            filled = [prompt._replace(from_row=()) for prompt in filled]
+        elif self.form.is_chat:
+            each_row(partial(_refuse_unplaced_controls, tokenizer), filled)
+        elif self.control_tokens is None:
+            _refuse_rendered_chats(filled, tokenizer)
+        tokens, names, spans = _tokenise(filled, tokenizer, tokenizer.prefix(self.bos, self.form.is_chat), spec, room)
+        labels = labels_of(rows, {rows.find(column) for column in self.columns})
+        return Prompts(tokens, names, spans, labels, spellings_of(rows, labels), tuple(self.inner.outer))
+
+    def _chat(self, tokenizer: Tokenizer) -> Chat | None:
+        return Chat(tokenizer.source, self.chat_options, self.date) if self.form.is_chat else None
 
 
-def build_prompts(
-    rows: Rows, template: Template, tokenizer: Tokenizer, spec: ModelSpec, bos: bool | None, room: int = 0
-) -> Prompts:
-    rows = rows.with_items(template.columns)
-    filled = template.fill(rows, tokenizer.source)
-    for row, (text, _) in enumerate(filled):
-        if len(text) > MAX_PROMPT_CHARACTERS:
+def _form(template: Any, messages: Any) -> Template | Conversations:
+    if messages is None:
+        return Template("{text}" if template is None else template)
+    if template is not None:
+        raise StreambankError("Give `template` or `messages`, not both: each row's messages are its whole prompt.")
+    return Conversations(messages)
+
+
+def _as_json(options: Any) -> dict[str, Any]:
+    """The chat template's options, as a store records them."""
+    try:
+        return json.loads(json.dumps({**options}))
+    except (TypeError, ValueError):
+        raise StreambankError(
+            "`chat` is a mapping of the chat template's options, such as {'enable_thinking': False}, with values that "
+            "JSON can hold. Give a tool as its JSON schema."
+        ) from None
+
+
+def _as_date(date: Any) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(str(date))
+    except ValueError:
+        raise StreambankError(f"`chat_date` is {date!r}. Give a day, as in '2025-01-31'.") from None
+
+
+def _require_short(prompt: Filled) -> None:
+    if len(prompt.text) > MAX_PROMPT_CHARACTERS:
+        raise StreambankError(
+            f"the prompt has {len(prompt.text):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it."
+        )
+
+
+def _refuse_unplaced_controls(tokenizer: Tokenizer, prompt: Filled) -> None:
+    """Where the row's text can't be told from the chat template's, a control token in it can't be kept as text."""
+    for text in prompt.unplaced:
+        if control := tokenizer.control_pattern.search(text):
             raise StreambankError(
-                f"The prompt of row {row} has {len(text):,} characters; the limit is "
-                f"{MAX_PROMPT_CHARACTERS:,}. Shorten it."
+                f"a message holds the control token {control[0]!r} outside its content. Remove it, or pass "
+                "control_tokens=True (--control-tokens) to read it as the model's own."
             )
-    prefix = tokenizer.prefix(bos, template.is_chat)
-    from_row = [i for i, piece in enumerate(template.pieces) if piece.column]
-    tokens, spans = [], np.zeros((len(filled), len(template.spans), 2), np.int64)
-    for at in range(0, len(filled), 512):
-        batch: list[Filled] = filled[at : at + 512]
+
+
+def _refuse_rendered_chats(prompts: Sequence[Filled], tokenizer: Tokenizer) -> None:
+    """A row that is a whole chat, control tokens and all, may be meant as that chat or as text about one."""
+    source, openings = tokenizer.source, None
+    for row, prompt in enumerate(prompts):
+        if not (controls := tokenizer.controls_in(prompt.text, prompt.from_row)):
+            continue
+        if openings is None:
+            openings = Chat(source, {}, DEFAULT_DATE).openings if source.chat_template else ()
+        first = controls[0]
+        opens_with_one = not tokenizer.control_pattern.sub("", prompt.text[: first.start()]).strip()
+        opens_as_chat = prompt.text.removeprefix(source.bos_token or "").lstrip().startswith(openings)
+        row_text_opens = not tokenizer.control_pattern.sub("", prompt.text[: min(prompt.from_row)[0]]).strip()
+        is_chat = opens_as_chat or (opens_with_one and (len(controls) > 1 or first[0] == source.bos_token))
+        if row_text_opens and is_chat:
+            raise StreambankError(
+                f"Row {row} looks like a prompt that is already rendered: it holds the control token {first[0]!r}. "
+                "Pass control_tokens=True (--control-tokens) to read such tokens as the model's own, or "
+                "control_tokens=False (--no-control-tokens) to spell them out as text. "
+                "For spans by turn, give the conversation itself, with messages=."
+            )
+
+
+def _tokenise(
+    prompts: Sequence[Filled], tokenizer: Tokenizer, prefix: list[int], spec: ModelSpec, room: int
+) -> tuple[list[np.ndarray], list[str], np.ndarray]:
+    """Each prompt's ids, the names of all their spans, and those spans' tokens (trial, span, 2)."""
+    names = list(dict.fromkeys(name for prompt in prompts for name in prompt.spans))
+    numbers = {name: number for number, name in enumerate(names)}
+    tokens, spans = [], np.full((len(prompts), len(names), 2), ABSENT, np.int64)
+    for at in range(0, len(prompts), _BATCH):
+        batch = prompts[at : at + _BATCH]
         try:
-            encoded = tokenizer.encode(
-                [each.text for each in batch], [[each.spans[i] for i in from_row] for each in batch]
-            )
+            encoded = tokenizer.encode([prompt.text for prompt in batch], [prompt.from_row for prompt in batch])
         except TypeError:
             raise StreambankError(
                 f"A row among {at} to {at + len(batch) - 1} holds a broken Unicode character. Remove it."
             ) from None
-        for row, ((ids, offsets), (_, characters)) in enumerate(zip(encoded, batch), at):
+        for row, ((ids, offsets), prompt) in enumerate(zip(encoded, batch), at):
             lead = [] if ids[: len(prefix)] == prefix else prefix
             tokens.append(np.array(lead + ids, np.int32))
             require_fits(row, tokens[-1], spec, room)
-            if characters and offsets:
-                (starts, stops), ranges = np.array(offsets).T, np.array(characters)
-                found = np.stack(
-                    [np.searchsorted(stops, ranges[:, 0], "right"), np.searchsorted(starts, ranges[:, 1])], 1
-                )
-                empty = (ranges[:, 0] == ranges[:, 1]) | (found[:, 1] < found[:, 0])
-                found[empty, 1] = found[empty, 0]
-                spans[row] = found + len(lead)
-    return Prompts(tokens, template.spans, spans, labels_of(rows, {rows.find(column) for column in template.columns}))
-
-
-def require_fits(row: int, tokens: np.ndarray, spec: ModelSpec, room: int) -> None:
-    if not len(tokens):
-        raise StreambankError(f"The prompt of row {row} is empty. Fill it in, or drop the row.")
-    if spec.context and len(tokens) + room > spec.context:
-        more = f" and {room} to generate" if room else ""
-        raise StreambankError(
-            f"The prompt of row {row} has {len(tokens):,} tokens{more}, past the model's context length of "
-            f"{spec.context:,}. Shorten it or drop the row; nothing is truncated."
-        )
-    if tokens.max() >= spec.vocab:
-        raise StreambankError(
-            f"Row {row} has the token {tokens.max()}, which the model lacks. Use the model's own tokenizer."
-        )
+            for name, (first, last) in zip(prompt.spans, token_ranges(prompt, ids, offsets, tokenizer)):
+                spans[row, numbers[name]] = first + len(lead), last + len(lead)
+    return tokens, names, spans

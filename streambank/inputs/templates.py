@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from streambank.errors import StreambankError
+from streambank.inputs.chat import Chat, Message, Range
 from streambank.inputs.rows import Rows
 
+T = TypeVar("T")
 TemplateLike = str | Sequence[Mapping[str, str]]
 _PIECE = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}=]+)(?:=(?P<text>(?:[^{}]|\{\{|\}\}(?=[^{]*\}))*))?\}|[{}]")
 
@@ -19,8 +21,23 @@ class Piece(NamedTuple):
 
 
 class Filled(NamedTuple):
+    """One row's prompt. Ranges are of characters."""
+
     text: str
-    spans: list[tuple[int, int]]  # character ranges, in the order of `Template.spans`
+    spans: dict[str, Range]
+    from_row: Sequence[Range]
+    unplaced: Sequence[str] = ()  # text of the row that stands somewhere outside `from_row`
+
+
+def each_row(step: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+    """`step` of each row's items, with the row's number put before any error."""
+    found = []
+    for row, items in enumerate(zip(*columns)):
+        try:
+            found.append(step(*items))
+        except StreambankError as error:
+            raise StreambankError(f"In row {row}, {error}") from None
+    return found
 
 
 def _parse(text: str) -> list[Piece]:
@@ -71,67 +88,31 @@ class Template:
         ]
         self.columns = list(dict.fromkeys(piece.column for piece in self.pieces if piece.column))
 
-    def fill(self, rows: Rows, tokenizer: Any = None) -> list[Filled]:
+    def check(self, rows: Rows) -> None:
+        for column in self.columns:
+            rows.find(column)
+
+    def fill(self, rows: Rows, chat: Chat | None = None) -> list[Filled]:
         rows = rows.with_items(self.columns)
         values = {column: rows.text(column) for column in self.columns}
-        filled = ([_fill(message, values, row) for message in self.messages] for row in range(len(rows)))
-        if not self.is_chat:
-            return [messages[0] for messages in filled]
-        chat = _Chat(tokenizer, self.roles)
-        return [chat.render(messages) for messages in filled]
+
+        def filled(row: int) -> Filled:
+            contents = [_fill(message, values, row) for message in self.messages]
+            if chat is None:
+                text, ranges = contents[0]
+            else:
+                text, ranges = chat.render([Message({"role": role}, *each) for role, each in zip(self.roles, contents)])
+            from_row = [characters for characters, piece in zip(ranges, self.pieces) if piece.column]
+            return Filled(text, dict(zip(self.spans, ranges)), from_row)
+
+        return each_row(filled, range(len(rows)))
 
 
-def _fill(pieces: Sequence[Piece], values: Mapping[str, Sequence[str]], row: int) -> Filled:
+def _fill(pieces: Sequence[Piece], values: Mapping[str, Sequence[str]], row: int) -> tuple[str, list[Range]]:
     parts, spans, at = [], [], 0
     for span, column, text in pieces:
         parts.append(values[column][row] if column else text)
         if span is not None:
             spans.append((at, at + len(parts[-1])))
         at += len(parts[-1])
-    return Filled("".join(parts), spans)
-
-
-class _Chat:
-    """A model's chat template, with the places at which it puts each message."""
-
-    def __init__(self, tokenizer: Any, roles: Sequence[str]) -> None:
-        if not getattr(tokenizer, "chat_template", None):
-            raise StreambankError("This model has no chat template. Give the template as one string.")
-        self.tokenizer, self.roles = tokenizer, roles
-        marks = [f"\ue000{i}\ue001" for i in range(len(roles))]
-        parts = re.split("(\ue000\\d+\ue001)", self._apply(marks))
-        if parts[1::2] != marks:
-            raise StreambankError(
-                "This model's chat template drops or reorders messages. Give the template as one string."
-            )
-        self.scaffold = parts[::2]
-
-    def _apply(self, contents: Sequence[str]) -> str:
-        from jinja2 import TemplateError
-
-        messages = [{"role": role, "content": content} for role, content in zip(self.roles, contents)]
-        is_open = self.roles[-1] == "assistant"
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, continue_final_message=is_open, add_generation_prompt=not is_open
-            )
-        except TemplateError as error:
-            raise StreambankError(f"The model's chat template refuses these messages: {error}") from None
-
-    def render(self, messages: Sequence[Filled]) -> Filled:
-        text = self._apply([message.text for message in messages])
-        spans, at = [], len(self.scaffold[0])
-        for (content, inner), following in zip(messages, self.scaffold[1:]):
-            # Many chat templates trim a message's ends.
-            lead = len(content) - len(content.lstrip())
-            forms = [(0, content), (0, content.rstrip()), (lead, content.lstrip()), (lead, content.strip())]
-            found = next(((cut, form) for cut, form in forms if text.startswith(form + following, at)), None)
-            if found is None:
-                raise StreambankError(
-                    f"The chat template rewrites the message {content[:60]!r}, so its spans can't be placed. "
-                    "Give the template as one string."
-                )
-            cut, form = found
-            spans += [(at + min(max(a - cut, 0), len(form)), at + min(max(b - cut, 0), len(form))) for a, b in inner]
-            at += len(form) + len(following)
-        return Filled(text, spans)
+    return "".join(parts), spans

@@ -2,17 +2,20 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from streambank.errors import StreambankError
+from streambank.inputs.chat import Range
 from streambank.workers.model.spec import ModelSpec
 
-Range = tuple[int, int]
+_SPACE_MARKS = ("▁", "Ġ", " ")  # a lone space, in SentencePiece's, byte-level and plain vocabularies
 
 
 class Tokenizer:
@@ -31,12 +34,22 @@ class Tokenizer:
                 f"The tokenizer of {source.name_or_path} is empty. Save the tokenizer with the model."
             )
         self.opening = probe["input_ids"][: probe["special_tokens_mask"].index(0)]
-        self.control = {t.content: (i, t) for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
+        added = self.backend.get_added_tokens_decoder()
+        self.control = {t.content: (i, t) for i, t in added.items() if t.special}
+        # Tokens whose offsets may take in the whitespace beside them.
+        self.stripping = {i: t.content for i, t in added.items() if t.lstrip or t.rstrip or t.normalized}
+        self.space_marks = {self.backend.token_to_id(mark) for mark in _SPACE_MARKS} - {None}
         names = sorted(self.control, key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
     def decode(self, ids: Sequence[int], keep_control: bool = True) -> str:
         return self.backend.decode([int(i) for i in ids], skip_special_tokens=not keep_control)
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A hash of what each id stands for."""
+        pieces = map(self.backend.id_to_token, range(self.backend.get_vocab_size()))
+        return xxhash.xxh3_64_hexdigest("\0".join(piece or "" for piece in pieces).encode())
 
     def prefix(self, bos: bool | None, is_chat: bool) -> list[int]:
         """What goes before a prompt that does not already start with it."""
@@ -46,19 +59,29 @@ class Tokenizer:
             return self.opening or [self.source.bos_token_id]
         return self.opening if bos is None and not is_chat else []
 
+    def controls_in(self, text: str, ranges: Sequence[Range]) -> list[re.Match[str]]:
+        """The control tokens of a text that touch any of these ranges, which don't overlap."""
+        matches = list(self.control_pattern.finditer(text))
+        ordered = sorted((start, stop) for start, stop in ranges if start < stop) if matches else []
+
+        def touches(match: re.Match[str]) -> bool:
+            before = bisect_left(ordered, (match.end(), 0))
+            return before > 0 and ordered[before - 1][1] > match.start()
+
+        return [match for match in matches if touches(match)]
+
     def encode(self, texts: Sequence[str], row_text: Sequence[Sequence[Range]]) -> list[tuple[list[int], list[Range]]]:
         """Each text's ids and character offsets. Control tokens that touch `row_text` are read as ordinary text."""
         found = []
         for text, ranges, encoding in zip(texts, row_text, self.backend.encode_batch(texts, add_special_tokens=False)):
-            matches = list(self.control_pattern.finditer(text))
-            ours = [m for m in matches if not any(a < m.end() and m.start() < b and a < b for a, b in ranges)]
-            found.append((encoding.ids, encoding.offsets) if ours == matches else self._encode_literally(text, ours))
+            literal = {match.start() for match in self.controls_in(text, ranges)}
+            found.append(self._encode_literally(text, literal) if literal else (encoding.ids, encoding.offsets))
         return found
 
-    def _encode_literally(self, text: str, ours: Sequence[re.Match[str]]) -> tuple[list[int], list[Range]]:
+    def _encode_literally(self, text: str, literal: Collection[int]) -> tuple[list[int], list[Range]]:
+        """`literal` is where the control tokens start that are to be read as text."""
         backend, aliases, real_ids = self._literal
-        for match in ours:
-            text = text[: match.start()] + aliases[match[0]] + text[match.end() :]
+        text = self.control_pattern.sub(lambda match: match[0] if match.start() in literal else aliases[match[0]], text)
         encoding = backend.encode(text, add_special_tokens=False)
         return [real_ids.get(i, i) for i in encoding.ids], encoding.offsets
 

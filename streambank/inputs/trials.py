@@ -6,8 +6,9 @@ from typing import Any, Unpack
 
 import xarray as xr
 
+from streambank.inputs.given_tokens import is_generation as is_generation
 from streambank.inputs.labels import trial_labels
-from streambank.inputs.positions import PositionsLike, labelled
+from streambank.inputs.positions import PositionsLike, labelled_tokens
 from streambank.inputs.prompts import Prompting
 from streambank.inputs.rows import Rows
 from streambank.inputs.tokenizer import Tokenizer
@@ -31,15 +32,18 @@ def tokenize(
 
 
 def trials_of(
-    rows: Rows,
+    rows: Rows | xr.Dataset,
     prompting: Prompting,
     spec: ModelSpec,
     words: Tokenizer,
     positions: PositionsLike | None = None,
     room: int = 0,
 ) -> xr.Dataset:
-    table = prompting.build(rows, words, spec, room).table(spec, {} if positions is None else labelled(positions))
-    return table.assign_attrs(model_attrs(spec) | prompting.attrs, tokenizer=words.source.name_or_path)
+    table = prompting.build(rows, words, spec, room).table(
+        spec, {} if positions is None else labelled_tokens(positions)
+    )
+    tokenizer = {"tokenizer": words.source.name_or_path, "vocabulary": words.vocabulary}
+    return table.assign_attrs(model_attrs(spec) | prompting.attrs | tokenizer)
 
 
 def carried(trials: xr.Dataset, taken: Iterable[str]) -> dict[str, Any]:

@@ -37,8 +37,8 @@ def test_spans_cover_their_text_for_random_rows(models, name):
         ids = ref.ids_of(data, i)
         assert ids == tokenizer(f"Q: {row['a']} and {row['b']}!", add_special_tokens=False).input_ids
         before = tokenizer.decode(ids[: ref.span_of(data, i, "b")[0]])
-        assert row["b"] in tokenizer.decode([ids[t] for t in ref.span_of(data, i, "b")])
-        assert len(before) <= len(f"Q: {row['a']} and ")
+        assert row["b"].strip() in tokenizer.decode([ids[t] for t in ref.span_of(data, i, "b")])
+        assert len(before) <= len(f"Q: {row['a']} and {row['b']}") - len(row["b"].lstrip())
 
 
 def test_a_shared_token_or_an_empty_span_is_a_lacking_position(model, tmp_path):
