@@ -1,11 +1,14 @@
 """Summaries for people: of a store, of a folder of stores, and of how a prompt is split."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from streambank.errors import StreambankError
 from streambank.store.files import Location, files_at
 from streambank.store.store import Store
+
+if TYPE_CHECKING:
+    from streambank.inputs.prompts import Prompting
 
 
 def progress(store: Store) -> dict[str, Any]:
@@ -46,19 +49,18 @@ def info(path: Location) -> dict[str, Any]:
 
 
 def marked_tokens(
-    model: str, rows: Any, row: int, template: Any, positions: dict[str, str], bos: bool | None, **options: Any
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """One prompt's tokens with their spans and positions, and the positions that it lacks. Loads no weights."""
-    from streambank.inputs.prompts import Prompting
-    from streambank.inputs.tokenizer import tokenizer_for
-    from streambank.workers.model.spec import resolve
+    model: str, rows: Any, row: int, prompting: "Prompting", positions: dict[str, str], loading: Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """One prompt's tokens with their spans and positions, and why it lacks any of those. Loads no weights."""
+    from streambank.inputs.rows import Rows
+    from streambank.models import open_model
 
-    if not 0 <= row < len(rows):
-        raise StreambankError(f"There is no row {row}. Rows count from 0 to {len(rows) - 1}.")
-    spec = resolve(model, weights=False, **options)
-    words = tokenizer_for(spec)
-    prompting = Prompting({"template": template, "bos": bos})
-    prompts = prompting.build(prompting.read(rows.take([row])), words, spec)
+    count = len(rows) if isinstance(rows, Rows) else rows.sizes["trial"]
+    if row >= count:
+        raise StreambankError(f"There is no row {row}. Rows count from 0 to {count - 1}.")
+    one = prompting.read(rows.take([row]) if isinstance(rows, Rows) else rows.isel(trial=[row]))
+    spec, words = open_model(model, loading, weights=False)
+    prompts = prompting.build(one, words, spec)
     layout = prompts.layout
     found = {label: layout.ranges(expression) for label, expression in positions.items()}
 
@@ -75,4 +77,4 @@ def marked_tokens(
         }
         for i, token in enumerate(prompts.tokens[0])
     ]
-    return tokens, [label for label, (start, stop) in found.items() if stop[0] <= start[0]]
+    return tokens, {label: why for label, each in positions.items() if (why := layout.why_lacking(each))}

@@ -64,7 +64,7 @@ def read_grid(
 ) -> Iterator[dict[str, Any]]:
     """The rows of a sheet, whose lines may stop short of their last empty cells."""
     head = list(islice(lines, _HEAD))
-    skipped = 0 if columns else _header_line(head, needs) or 0
+    skipped = 0 if columns else _header_line(head, needs)
     head = head[skipped:]
     width = max([len(columns or ()), *map(len, head)])
     padded = (cells + [""] * (width - len(cells)) for cells in chain(head, lines))
@@ -104,31 +104,36 @@ def _names(path: Path, fields: list[str]) -> list[str]:
 
 def _title_lines(head: Sequence[str], separators: Sequence[str], needs: Sequence[str]) -> int:
     """How many lines stand above the header. Each is split alone, so that a quote in a title does no harm."""
-    found = [
-        _header_line([next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for line in head], needs)
-        for each in separators
-    ]
-    return min((line for line in found if line is not None), default=0)
+
+    def split(line: str) -> list[str]:
+        ways = [next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in separators]
+        return max(ways, key=lambda fields: (_has_columns(fields, needs), len(fields)))
+
+    return _header_line([split(line) for line in head], needs)
 
 
-def _header_line(head: Sequence[list[str]], needs: Sequence[str]) -> int | None:
-    """Which of the first lines is beyond doubt the header, since it names the columns that are needed."""
-    lines = [[field.strip().casefold() for field in fields if field.strip()] for fields in head]
-    naming = [at for at, names in enumerate(lines) if needs and all(_has_column(names, need) for need in needs)]
+def _header_line(head: Sequence[list[str]], needs: Sequence[str]) -> int:
+    """Which of the first lines is beyond doubt the header, since it names the needed columns; otherwise 0."""
+    lines = [[field for field in fields if field.strip()] for fields in head]
+    naming = [at for at, names in enumerate(lines) if needs and _has_columns(names, needs)]
     if not naming:
-        return None
-    at = max(naming, key=lambda at: len(lines[at]))  # a title can be the name of a column, but the header is wider
+        return 0
+    at = naming[0]
+    below = next((number for number in range(at + 1, len(lines)) if lines[number]), at)
+    if len(lines[at]) == 1 < len(lines[below]) and below in naming:  # a title that is also a column's name
+        at = below
     above = [names for names in lines[:at] if names]
     # One word can also be a value, in a table that lacks the column.
     stands_out = len(needs) > 1 or all(len(names) < len(lines[at]) for names in above)
     follows_title = len(above) == 1 or not lines[at - 1]
     all_words = all(isinstance(cell_value(name), str) for name in lines[at])
-    return at if stands_out or (follows_title and all_words) else None
+    return at if stands_out or (follows_title and all_words) else 0
 
 
-def _has_column(names: Sequence[str], need: str) -> bool:
+def _has_columns(fields: Sequence[str], needs: Sequence[str]) -> bool:
     """`aliases.0` needs the column `aliases`."""
-    return any(f"{need.casefold()}.".startswith(f"{name}.") for name in names)
+    names = tuple(f"{field.strip().casefold()}." for field in fields)
+    return all(f"{need.casefold()}.".startswith(names) for need in needs)
 
 
 def _fit(head: Sequence[str], separator: str) -> int:

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from streambank.analysis.probing.targets import column
 from streambank.errors import StreambankError, listing
 from streambank.store.plan import digest
-from streambank.studies.config_files import Strict
+from streambank.studies.config_files import TRUTH_WORDS, Strict
+from streambank.values import cell_value, is_missing
 
-_TESTS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt, "not": operator.ne}
+_BOUNDS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
 
 
 class Selection(Strict):
@@ -46,15 +48,53 @@ class Selection(Strict):
         return np.sort(rows[: self.n])
 
 
-def _meets(values: Any, label: str, wanted: Any) -> np.ndarray:
+def _meets(values: pd.Series, label: str, wanted: Any) -> np.ndarray:
     if not isinstance(wanted, dict):
-        return values.isin(wanted if isinstance(wanted, list) else [wanted]).to_numpy()
+        return _is_among(values, label, wanted)
+    kept = ~_gaps(values)
     try:
-        return np.all([_TESTS[test](values, bound) for test, bound in wanted.items()], 0) & values.notna().to_numpy()
+        for test, bound in wanted.items():
+            kept &= ~_is_among(values, label, bound) if test == "not" else _BOUNDS[test](values, bound).to_numpy()
     except (KeyError, TypeError):
         raise StreambankError(
-            f"Can't test {label!r} with {wanted}. Use {listing(_TESTS)}, with values of the column's type."
+            f"Can't test {label!r} with {wanted}. Use {listing([*_BOUNDS, 'not'])}, with values of the column's type."
         ) from None
+    return kept
+
+
+def _is_among(values: pd.Series, label: str, wanted: Any) -> np.ndarray:
+    """Which trials have a value, or one of a list of them. One that no trial has is most likely a slip."""
+    found = np.zeros(len(values), bool)
+    for value in wanted if isinstance(wanted, list) else [wanted]:
+        equal = _equals(values, value)
+        if value is not None and not equal.any():
+            raise StreambankError(
+                f"The column {label!r} never has the value {value!r}. It has: "
+                f"{listing(map(repr, values.drop_duplicates().tolist()), 10)}. Use one of those, with text in quotes."
+            )
+        found |= equal
+    return found
+
+
+def _equals(values: pd.Series, value: Any) -> np.ndarray:
+    """YAML gives a value its type by its look, so it is read again as the column's type."""
+    if value is None:
+        return _gaps(values)
+    if values.dtype.kind in "biuf":
+        number = TRUTH_WORDS.get(value.lower(), cell_value(value)) if isinstance(value, str) else value
+        return _gaps(values) if number is None else np.array([each == number for each in values])
+    if isinstance(value, bool | int | float):
+        return np.array([isinstance(text, str) and _spells(text, value) for text in values])
+    return (values == str(value)).to_numpy()
+
+
+def _spells(text: str, value: bool | float) -> bool:
+    found = cell_value(text)
+    return found == value and isinstance(found, bool) == isinstance(value, bool)
+
+
+def _gaps(values: pd.Series) -> np.ndarray:
+    return np.array([is_missing(value) if isinstance(value, str) else pd.isna(value) for value in values], bool)
 
 
 def select_sites(data: xr.Dataset, layers: Sequence[int | str] | None, positions: Sequence[str] | None) -> xr.Dataset:

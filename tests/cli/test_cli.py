@@ -63,6 +63,19 @@ def test_the_main_job(call, model, tmp_path, monkeypatch):
     assert call("verify", "acts") == "No damage.\n"
 
 
+def test_conversations_titles_and_stores_as_data(call, model, tmp_path):
+    chat = [{"from": "human", "value": "Is it red?"}, {"from": "gpt", "value": "blue"}]
+    table = pd.DataFrame({"chat": [json.dumps(chat)], "colour": ["red"]})
+    (tmp_path / "chats.csv").write_text("My chats\n" + table.to_csv(index=False))
+    prompt = ["-m", model, "-d", "chats.csv", "--messages", "chat", "--inside", "colour=user"]
+    prompt += ["--chat", "continue_final_message=False"]
+    shown = call("tokens", *prompt, "-p", "colour,assistant#-1+1,user#-2", "--json")
+    assert [token["text"] for token in shown["tokens"] if token["positions"]] == [" red", "<end>"]
+    assert shown["why"] == {"user#-2": "there is no 'user#-2'"}
+    call("extract", *prompt, "-o", "chats", "--layers", "0")
+    assert call("tokens", "-m", model, "-d", "chats", "-p", "colour,assistant#-1+1,user#-2", "--json") == shown
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
