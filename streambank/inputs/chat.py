@@ -5,7 +5,8 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -37,93 +38,32 @@ class Chat:
         if not (getattr(tokenizer, "chat_template", None) or options.get("chat_template")):
             raise StreambankError("This model has no chat template. Give the template as one string.")
         self.tokenizer = tokenizer
-        source = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        try:
+            source = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        except ValueError:
+            raise StreambankError(
+                f"This model has the chat templates {listing(tokenizer.chat_template)}, and no default. "
+                "Name one, as in chat={'chat_template': ...}."
+            ) from None
         _require_read(options, source)
         self.is_dated = "strftime_now" in source
         self.options = {**options, "chat_template": _stopped_clock(source, date) + source if self.is_dated else source}
 
-    @cached_property
     def openings(self) -> tuple[str, ...]:
         """The first words of a rendered conversation, after any BOS."""
         found = []
         for roles in (["user"], ["system", "user"]):
-            try:
-                text = self._apply([{"role": role} for role in roles], [_tag(0)] * len(roles))
-            except StreambankError:
-                continue
-            found += text.partition(_tag(0))[0].removeprefix(self.tokenizer.bos_token or "").split()[:1]
+            with suppress(StreambankError):
+                text = self.apply([{"role": role} for role in roles], [_tag(0)] * len(roles))
+                found += text.partition(_tag(0))[0].removeprefix(self.tokenizer.bos_token or "").split()[:1]
         return tuple(found)
 
     def render(self, messages: Sequence[Message]) -> tuple[str, list[Range]]:
         """The whole text, and the characters of each message's spans in it."""
-        fields, contents = [message.fields for message in messages], [message.text for message in messages]
-        text = self._apply(fields, contents)
-        ends = self._ends(fields, contents, text)
-        spans: list[Range] = []
-        for number, message in enumerate(messages):
-            content = message.text or ""
-            if number not in ends and content.strip():
-                raise _dropped(message, content)
-            if number not in ends:
-                spans += [(0, 0)] * len(message.spans)
-                continue
-            place = _placing(content, text, ends[number])
-            for span in message.spans:
-                start, stop = visible(content, *span)
-                if content[start:stop].strip():
-                    first, last = place(start), place(stop - 1)
-                    if first is None or last is None:
-                        raise _dropped(message, content[start:stop])
-                    spans.append((first, last + 1))
-                else:
-                    spans.append(self._place_blank(fields, contents, number, span, text, place, ends[number]))
-        return text, spans
+        rendered = _Rendered(self, messages)
+        return rendered.text, [span for number in range(len(messages)) for span in rendered.spans(number)]
 
-    def _place_blank(
-        self,
-        fields: Sequence[Mapping[str, Any]],
-        contents: Sequence[str | None],
-        number: int,
-        span: Range,
-        text: str,
-        place: Callable[[int], int | None],
-        end: int,
-    ) -> Range:
-        """A span of whitespace or of nothing. It is empty if the template trims it off its message."""
-        content, (start, stop) = contents[number] or "", span
-        first = place(start)
-        if first is None:
-            return end, end
-        if start == stop or (content[:start].strip() and content[stop:].strip()):
-            is_kept = True
-        else:  # the template's own whitespace may stand where the span would, so see whether the span adds any
-            without = [*contents[:number], content[:start] + content[stop:], *contents[number + 1 :]]
-            is_kept = self._apply(fields, without) != text
-        if is_kept and text.startswith(content[start:stop], first):
-            return first, first + stop - start
-        edge = min(max(first, end - len(content.strip())), end)
-        return edge, edge
-
-    def _ends(self, fields: Sequence[Mapping[str, Any]], contents: Sequence[str | None], text: str) -> dict[int, int]:
-        """Where each message's visible text ends in the whole, found by rendering again with a tag at each end.
-
-        The tags count only if they change nothing else: a template may treat an empty message in its own way.
-        """
-        everything = [i for i, content in enumerate(contents) if content is not None]
-        spoken = [i for i, content in enumerate(contents) if content and content.strip()]
-        for numbers in dict.fromkeys([frozenset(everything), frozenset(spoken)]):
-            tagged = [_with_tag(content or "", i) if i in numbers else content for i, content in enumerate(contents)]
-            try:
-                parts = _TAG.split(self._apply(fields, tagged))
-            except StreambankError:
-                continue
-            if "".join(parts[::2]) == text:
-                return dict(zip(map(int, parts[1::2]), accumulate(map(len, parts[::2]))))
-        # The template looks at how a message ends. Text that stands only once in the whole leaves no doubt.
-        cores = {i: (contents[i] or "").strip() for i in spoken}
-        return {i: text.index(core) + len(core) for i, core in cores.items() if text.count(core) == 1}
-
-    def _apply(self, fields: Sequence[Mapping[str, Any]], contents: Sequence[str | None]) -> str:
+    def apply(self, fields: Sequence[Mapping[str, Any]], contents: Sequence[str | None]) -> str:
         from jinja2 import TemplateError
 
         messages = [{**others, "content": content} for others, content in zip(fields, contents)]
@@ -140,6 +80,66 @@ class Chat:
                     "it can't be left open. Remove that part, or pass chat={'continue_final_message': False}."
                 ) from None
             raise StreambankError(f"the model's chat template refuses these messages: {error}") from None
+
+
+class _Rendered:
+    """One conversation's text, and where each of its messages ends in it."""
+
+    def __init__(self, chat: Chat, messages: Sequence[Message]) -> None:
+        self.messages, self.contents = messages, [message.text for message in messages]
+        self.with_contents = partial(chat.apply, [message.fields for message in messages])
+        self.text = self.with_contents(self.contents)
+        self.ends = self._find_ends()
+
+    def _find_ends(self) -> dict[int, int]:
+        """Where each message's visible text ends, found by rendering again with a tag at each end.
+
+        The tags count only if they change nothing else: a template may treat an empty message in its own way.
+        """
+        cores = {i: content.strip() for i, content in enumerate(self.contents) if content is not None}
+        spoken = {i: core for i, core in cores.items() if core}
+        for numbers in (cores, spoken):
+            tagged = [_with_tag(each or "", i) if i in numbers else each for i, each in enumerate(self.contents)]
+            with suppress(StreambankError):
+                parts = _TAG.split(self.with_contents(tagged))
+                if "".join(parts[::2]) == self.text:
+                    return dict(zip(map(int, parts[1::2]), accumulate(map(len, parts[::2]))))
+        # The template looks at how a message ends. Text that stands only once in the whole leaves no doubt.
+        return {i: self.text.index(core) + len(core) for i, core in spoken.items() if self.text.count(core) == 1}
+
+    def spans(self, number: int) -> list[Range]:
+        """The characters of one message's spans."""
+        message, content = self.messages[number], self.contents[number] or ""
+        if number not in self.ends:
+            if content.strip():
+                raise _dropped(message, content)
+            return [(0, 0)] * len(message.spans)
+        place, found = _placing(content, self.text, self.ends[number]), []
+        for span in message.spans:
+            start, stop = visible(content, *span)
+            if not content[start:stop].strip():
+                found.append(self._blank_span(number, span, place(start)))
+                continue
+            first, last = place(start), place(stop - 1)
+            if first is None or last is None:
+                raise _dropped(message, content[start:stop])
+            found.append((first, last + 1))
+        return found
+
+    def _blank_span(self, number: int, span: Range, first: int | None) -> Range:
+        """A span of whitespace or of nothing, which would start at `first`. It is empty if the template trims it."""
+        content, (start, stop), end = self.contents[number] or "", span, self.ends[number]
+        if first is None:
+            return end, end
+        is_kept = start < stop and self.text.startswith(content[start:stop], first)
+        if is_kept and not (content[:start].strip() and content[stop:].strip()):
+            # At a message's edge, the template's own whitespace may stand where the span would.
+            without = [*self.contents[:number], content[:start] + content[stop:], *self.contents[number + 1 :]]
+            is_kept = self.with_contents(without) != self.text
+        if is_kept:
+            return first, first + stop - start
+        edge = min(max(first, end - len(content.strip())), end)
+        return edge, edge
 
 
 def _tag(number: int) -> str:

@@ -8,6 +8,7 @@ import xarray as xr
 
 from streambank.analysis.sites import model_id, with_trial_dim
 from streambank.errors import StreambankError
+from streambank.inputs.labels import prefixed
 from streambank.inputs.tokenised import Prompts, require_fits
 from streambank.inputs.tokenizer import Tokenizer, tokenizer_for
 from streambank.workers.model.spec import ModelSpec
@@ -71,9 +72,7 @@ def _with_completions(prompts: Prompts, generation: xr.Dataset) -> Prompts:
         raise StreambankError("This generation has lost some of its tokens. Select trials, but not along `step`.")
     generated = generation.generated.transpose("trial", ...).values.reshape(len(counts), -1)
     completion = np.stack([prompts.lengths, prompts.lengths + counts], 1)
-    earlier = "completion"  # the new name of a span that the prompts already call so
-    while earlier in prompts.span_names:
-        earlier = f"input_{earlier}"
+    earlier = prefixed("completion", prompts.span_names)  # for a span that the prompts already call so
     return replace(
         prompts,
         tokens=[np.append(ids, more[:n].astype(np.int32)) for ids, more, n in zip(prompts.tokens, generated, counts)],

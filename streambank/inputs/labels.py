@@ -24,6 +24,13 @@ RESERVED = {
 }
 
 
+def prefixed(name: str, taken: Collection[str]) -> str:
+    """A name with `input_` before it as often as it takes to be free."""
+    while name in taken:
+        name = f"input_{name}"
+    return name
+
+
 def label_name(column: str) -> str:
     name = re.sub(r"[/\\]", "_", column)
     return f"input_{name}" if name in RESERVED or name.startswith(("__", ".", "tokens:")) or not name else name
@@ -56,9 +63,7 @@ def _label_names(rows: Rows) -> dict[str, str]:
     names: dict[str, str] = {}
     for column in rows.columns:
         name = label_name(column)
-        while name != column and (name in rows.columns or name in names):
-            name = f"input_{name}"
-        names[name] = column
+        names[name if name == column else prefixed(name, {*rows.columns, *names})] = column
     return names
 
 
@@ -117,12 +122,18 @@ def fill_from_labels(template: str, trials: xr.Dataset) -> list[str]:
     spellings = trials.as_typed.values if "as_typed" in trials else [""] * trials.sizes["trial"]
     typed: list[dict[str, str]] = [json.loads(each) if each and isinstance(each, str) else {} for each in spellings]
     columns = {
-        name: [_cell(value, cells.get(name)) for value, cells in zip(values.tolist(), typed)]
+        name: [
+            _cell(value, cells.get(name, cells.get(_unprefixed(name)))) for value, cells in zip(values.tolist(), typed)
+        ]
         for name, values in labels.items()
     }
-    renamed = {name.removeprefix("input_"): name for name in columns if name.startswith("input_")}
-    columns = {old: columns[new] for old, new in renamed.items()} | columns | {"trial": trials.trial.values.tolist()}
+    columns |= {_unprefixed(name): cells for name, cells in columns.items() if label_name(_unprefixed(name)) == name}
+    columns["trial"] = trials.trial.values.tolist()
     return [filled.text for filled in parsed.fill(Rows(columns))]
+
+
+def _unprefixed(name: str) -> str:
+    return name.removeprefix("input_")
 
 
 def _cell(label: Any, typed: str | None) -> Any:

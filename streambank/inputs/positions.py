@@ -57,17 +57,19 @@ class Layout:
         """A span's tokens. `user#-1` is each trial's last `user`, and `user` will do where no trial has two."""
         if name in self.spans:
             return self.spans[name]
-        counted = re.fullmatch(r"(.+)#-([1-9]\d{0,8})", name)
-        stem = counted[1] if counted else name
+        stem, number = split_number(name)
         numbered: list[Ranges] = []
         while (each := f"{stem}#{len(numbered) + 1}") in self.spans:
             numbered.append(self.spans[each])
-        if not numbered or not counted:
+        if number is None:
             return numbered[0] if len(numbered) == 1 else None
+        if not numbered:
+            return None
         starts, stops = (np.stack(side) for side in zip(*numbered))
-        which = (starts != ABSENT).sum(0) - int(counted[2])
-        picked = np.maximum(which, 0), np.arange(len(which))
-        return np.where(which >= 0, starts[picked], ABSENT), np.where(which >= 0, stops[picked], ABSENT)
+        counts = (starts != ABSENT).sum(0)
+        has = abs(number) <= counts
+        picked = np.where(has, number - 1 if number > 0 else counts + number, 0), np.arange(len(counts))
+        return np.where(has, starts[picked], ABSENT), np.where(has, stops[picked], ABSENT)
 
     def ranges(self, expression: str) -> Ranges:
         """Each trial's (start, stop) of an expression; (0, 0) where it is lacking."""
@@ -164,6 +166,12 @@ class Layout:
                 )
             columns.append(np.where(stop > start, start, LACKING))
         return np.stack(columns, 1).astype(np.int32)
+
+
+def split_number(name: str) -> tuple[str, int | None]:
+    """("user", -1) for `user#-1`, and ("user", None) for `user`."""
+    match = re.fullmatch(r"(.+)#(-?[1-9]\d{0,8})", name)
+    return (match[1], int(match[2])) if match else (name, None)
 
 
 def _item(start: np.ndarray, stop: np.ndarray, index: int) -> Ranges:

@@ -11,6 +11,7 @@ import xarray as xr
 
 from streambank.errors import StreambankError, listing
 from streambank.inputs.chat import DEFAULT_DATE, Chat
+from streambank.inputs.control_tokens import refuse_rendered_chats, refuse_unplaced_controls
 from streambank.inputs.conversations import Conversations
 from streambank.inputs.given_tokens import given_prompts, require_tokens
 from streambank.inputs.labels import labels_of, spellings_of
@@ -25,6 +26,7 @@ from streambank.workers.model.spec import ModelSpec
 
 __all__ = ["Prompting", "Prompts", "require_fits", "token_rows"]
 MAX_PROMPT_CHARACTERS = 1_000_000
+_MOST_SPANS = 100_000_000  # over all rows, each of which has room for every name: 1.6 GB
 _BATCH = 512  # prompts encoded at once: enough to use every core, while their offsets take little memory
 
 
@@ -107,9 +109,9 @@ class Prompting:
         if self.control_tokens:
             filled = [prompt._replace(from_row=()) for prompt in filled]
         elif self.form.is_chat:
-            each_row(partial(_refuse_unplaced_controls, tokenizer), filled)
+            each_row(partial(refuse_unplaced_controls, tokenizer), filled)
         elif self.control_tokens is None:
-            _refuse_rendered_chats(filled, tokenizer)
+            refuse_rendered_chats(filled, tokenizer)
         tokens, names, spans = _tokenise(filled, tokenizer, tokenizer.prefix(self.bos, self.form.is_chat), spec, room)
         labels = labels_of(rows, {rows.find(column) for column in self.columns})
         return Prompts(tokens, names, spans, labels, spellings_of(rows, labels), tuple(self.inner.outer))
@@ -151,43 +153,15 @@ def _require_short(prompt: Filled) -> None:
         )
 
 
-def _refuse_unplaced_controls(tokenizer: Tokenizer, prompt: Filled) -> None:
-    """Where the row's text can't be told from the chat template's, a control token in it can't be kept as text."""
-    for text in prompt.unplaced:
-        if control := tokenizer.control_pattern.search(text):
-            raise StreambankError(
-                f"a message holds the control token {control[0]!r} outside its content. Remove it, or pass "
-                "control_tokens=True (--control-tokens) to read it as the model's own."
-            )
-
-
-def _refuse_rendered_chats(prompts: Sequence[Filled], tokenizer: Tokenizer) -> None:
-    """A row that is a whole chat, control tokens and all, may be meant as that chat or as text about one."""
-    source, openings = tokenizer.source, None
-    for row, prompt in enumerate(prompts):
-        if not (controls := tokenizer.controls_in(prompt.text, prompt.from_row)):
-            continue
-        if openings is None:
-            openings = Chat(source, {}, DEFAULT_DATE).openings if source.chat_template else ()
-        first = controls[0]
-        opens_with_one = not tokenizer.control_pattern.sub("", prompt.text[: first.start()]).strip()
-        opens_as_chat = prompt.text.removeprefix(source.bos_token or "").lstrip().startswith(openings)
-        row_text_opens = not tokenizer.control_pattern.sub("", prompt.text[: min(prompt.from_row)[0]]).strip()
-        is_chat = opens_as_chat or (opens_with_one and (len(controls) > 1 or first[0] == source.bos_token))
-        if row_text_opens and is_chat:
-            raise StreambankError(
-                f"Row {row} looks like a prompt that is already rendered: it holds the control token {first[0]!r}. "
-                "Pass control_tokens=True (--control-tokens) to read such tokens as the model's own, or "
-                "control_tokens=False (--no-control-tokens) to spell them out as text. "
-                "For spans by turn, give the conversation itself, with messages=."
-            )
-
-
 def _tokenise(
     prompts: Sequence[Filled], tokenizer: Tokenizer, prefix: list[int], spec: ModelSpec, room: int
 ) -> tuple[list[np.ndarray], list[str], np.ndarray]:
     """Each prompt's ids, the names of all their spans, and those spans' tokens (trial, span, 2)."""
     names = list(dict.fromkeys(name for prompt in prompts for name in prompt.spans))
+    if len(prompts) * len(names) > _MOST_SPANS:
+        raise StreambankError(
+            f"{len(prompts):,} rows with up to {len(names):,} spans each are too many. Drop the longest conversations."
+        )
     numbers = {name: number for number, name in enumerate(names)}
     tokens, spans = [], np.full((len(prompts), len(names), 2), ABSENT, np.int64)
     for at in range(0, len(prompts), _BATCH):

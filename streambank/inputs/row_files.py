@@ -17,7 +17,7 @@ from streambank.errors import StreambankError, listing
 from streambank.inputs.json_rows import read_json
 from streambank.inputs.tables import read_delimited, read_grid
 
-MAX_FILE_BYTES = 1 << 30  # once decompressed; text takes about its own size in memory, and lists of messages more
+MAX_FILE_BYTES = 1 << 30  # once decompressed; rows of short text take about four times their size in memory
 _DELIMITED = (".csv", ".tsv", ".txt")
 _JSON = (".json", ".jsonl", ".ndjson")
 _WORKBOOKS = (".xlsx", ".xlsm")

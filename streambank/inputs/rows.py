@@ -92,8 +92,8 @@ def read_rows(
         name, needs = os.fspath(source), [needs] if isinstance(needs, str) else needs
         records = read_named(name, Reading(columns, encoding, limit, sheet, needs))
         return Rows(_as_columns(records, limit), is_json(name))
-    if hasattr(source, "to_dict") and hasattr(source, "iloc"):
-        _require_few(min(len(source), limit or len(source)), source.shape[-1] if source.ndim == 2 else 1)
+    if hasattr(source, "iloc") and source.ndim == 2:
+        _require_few(min(len(source), limit or len(source)), source.shape[1])
         named_index = [name for name in source.index.names if name is not None and name not in source.columns]
         source = (source.reset_index(named_index) if named_index else source).iloc[:limit].to_dict("records")
     elif isinstance(source, Mapping):

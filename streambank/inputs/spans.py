@@ -9,17 +9,10 @@ from typing import Any
 
 from streambank.errors import StreambankError, listing
 from streambank.inputs.chat import Range, visible
+from streambank.inputs.positions import split_number
 from streambank.inputs.rows import Rows
 from streambank.inputs.templates import Filled, each_row
 from streambank.inputs.tokenizer import Tokenizer
-
-_NUMBERED = re.compile(r"(?P<stem>.+?)(?:#(?P<number>-?[1-9]\d{0,8}))?", re.DOTALL)
-
-
-def _split(name: str) -> tuple[str, int | None]:
-    """("user", -1) for `user#-1`."""
-    match = _NUMBERED.fullmatch(name)
-    return (match["stem"], int(match["number"])) if match and match["number"] else (name, None)
 
 
 def _pick(ranges: Sequence[Range], number: int) -> Range | None:
@@ -34,7 +27,7 @@ class InnerSpans:
         if not isinstance(inside, Mapping) or not all(isinstance(name, str) for name in (*inside, *inside.values())):
             raise StreambankError("`inside` maps a column to the span that holds its text: {'subject': 'prompt'}.")
         self.outer = dict(inside)
-        self.columns = [_split(name)[0] for name in inside]
+        self.columns = [split_number(name)[0] for name in inside]
 
     def mark(self, rows: Rows, prompts: Sequence[Filled]) -> None:
         """Add these spans to each row's prompt."""
@@ -44,7 +37,7 @@ class InnerSpans:
     def _mark(self, name: str, wanted: str, prompt: Filled) -> None:
         if name in prompt.spans or name == "tokens":
             raise StreambankError(f"{name!r} already names a span. For the one inside, write '{name}#1'.")
-        outer, (column, number), wanted = self.outer[name], _split(name), wanted.strip()
+        outer, (column, number), wanted = self.outer[name], split_number(name), wanted.strip()
         start, stop = _named_range(prompt.spans, outer)
         if not wanted:
             prompt.spans[name] = start, start
@@ -66,8 +59,8 @@ class InnerSpans:
 def _named_range(spans: Mapping[str, Range], name: str) -> Range:
     if name in spans:
         return spans[name]
-    stem, number = _split(name)
-    numbered = [characters for each, characters in spans.items() if _split(each)[0] == stem]
+    stem, number = split_number(name)
+    numbered = [characters for each, characters in spans.items() if split_number(each)[0] == stem]
     found = _pick(numbered, number or 1) if number or len(numbered) == 1 else None
     if not found:
         raise StreambankError(f"there is no span {name!r} to look inside. Use one of: {listing(spans)}.")

@@ -84,6 +84,7 @@ def _named(
             raise StreambankError(
                 f"Line {line} of {path} has {len(fields)} fields, but the header has {len(header)}: "
                 f"{listing(map(repr, header), 6)}. Remove any title or note around the table{quote}. "
+                "To find the header below a title, give sb.read_rows some of its names as needs=. "
                 "If the file has no header, name its columns with columns= (--columns)."
             )
         if fields[0].strip() == header[0] and [field.strip() for field in fields[: len(header)]] == header:

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import xarray as xr
 
 from streambank.inputs.given_tokens import is_generation as is_generation
-from streambank.inputs.labels import trial_labels
+from streambank.inputs.labels import prefixed, trial_labels
 from streambank.inputs.positions import PositionsLike, labelled_tokens
 from streambank.inputs.prompts import Prompting
 from streambank.inputs.rows import Rows
@@ -48,6 +48,6 @@ def trials_of(
 
 def carried(trials: xr.Dataset, taken: Iterable[str]) -> dict[str, Any]:
     """The trials' ids and labels. A label whose name matches a pattern in `taken` gets the prefix `input_`."""
-    pattern = re.compile("|".join(taken))
-    coords = {f"input_{k}" if pattern.fullmatch(k) else k: ("trial", v) for k, v in trial_labels(trials).items()}
+    pattern, labels = re.compile("|".join(taken)), trial_labels(trials)
+    coords = {prefixed(k, labels) if pattern.fullmatch(k) else k: ("trial", v) for k, v in labels.items()}
     return {"trial": trials.trial.values, "prompt_id": ("trial", trials.prompt_id.values), **coords}
