@@ -37,7 +37,7 @@ def calibration(confidence: Any, correct: Any, bins: int = 10) -> xr.Dataset:
     count = np.bincount(which, minlength=bins)
     accuracy, mean = (np.bincount(which, each, bins) / np.where(count, count, np.nan) for each in (right, stated))
     error = np.sqrt(accuracy * (1 - accuracy) / count.clip(1))
-    low, high = rate_interval(Estimate(accuracy, error, np.zeros(bins), count, count))
+    low, high = rate_interval(Estimate(accuracy, error, np.zeros(bins), count, count, count))
     curve = {
         "count": count,
         "accuracy": accuracy,

@@ -17,6 +17,7 @@ class Estimate(NamedTuple):
     skew: np.ndarray  # of the mean
     trials: np.ndarray
     clusters: np.ndarray  # how many of equal size the clusters are worth
+    own_clusters: np.ndarray  # the same, leaving donors aside
 
 
 class _Spread(NamedTuple):
@@ -77,10 +78,10 @@ class Clusters:
         with np.errstate(invalid="ignore", divide="ignore"):
             mean = np.where(known, values, 0).sum(0) / known.sum(0)
             residuals = np.where(known, values - mean, 0)
-            spread = self.own.spread(residuals, known)
+            spread = own = self.own.spread(residuals, known)
             if self.donors and self.both:
-                spread = _crossed(spread, self.donors.spread(residuals, known), self.both.spread(residuals, known))
-        return Estimate(mean, np.sqrt(spread.variance), spread.skew, known.sum(0), spread.clusters)
+                spread = _crossed(own, self.donors.spread(residuals, known), self.both.spread(residuals, known))
+        return Estimate(mean, np.sqrt(spread.variance), spread.skew, known.sum(0), spread.clusters, own.clusters)
 
 
 def _crossed(own: _Spread, donors: _Spread, both: _Spread) -> _Spread:

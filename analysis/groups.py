@@ -34,9 +34,10 @@ def is_common(keys: np.ndarray, prompts: np.ndarray) -> np.ndarray:
 
     The square root lets a small set have families: eight questions with three answers each.
     """
-    numbers, first = codes(keys), np.unique(codes(prompts), return_index=True)[1]
-    sizes = np.bincount(numbers[first], minlength=numbers.max() + 1)[numbers]
-    return (keys == NO_KEY) | (sizes > max(len(first) / FEWEST_LEVELS, len(first) ** 0.5))
+    numbers, prompts = codes(keys), codes(prompts)
+    count = prompts.max() + 1
+    sizes = np.bincount(np.unique(numbers * count + prompts) // count)[numbers]
+    return (keys == NO_KEY) | (sizes > max(count / FEWEST_LEVELS, count**0.5))
 
 
 class _Span(NamedTuple):

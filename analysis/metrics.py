@@ -9,12 +9,12 @@ import xarray as xr
 
 from streambank.analysis import controls
 from streambank.analysis.errors import Clusters
-from streambank.analysis.intervals import RATE, Range, mean_interval
+from streambank.analysis.intervals import RATE, Range, mean_interval, standard_error
 from streambank.analysis.sites import refuse_selection_by_flags
 from streambank.errors import StreambankError
 
 BLOCK_VALUES = 1 << 23  # 64 MiB for each per-trial metric at a time
-NO_GAP = 1e-6  # a smaller difference between the clean and corrupt passes is rounding
+ROUNDING = 1e-6  # a metric, or a gap between two passes, that is smaller than this is 0
 PASSES = ("", "null_", "clean_", "corrupt_")
 SUFFIXES = ("_se", "_low", "_high", "_floor", *controls.SUFFIXES)  # of the variables that describe a metric
 _READ = ("top_token", "logits", "generated", "completion")
@@ -135,7 +135,7 @@ def _report(
     values = values.transpose("trial", ...)
     estimate = clusters.estimate(values.values)
     low, high = mean_interval(estimate, limits)
-    parts = {"": estimate.mean, "_se": estimate.error, "_low": low, "_high": high}
+    parts = {"": estimate.mean, "_se": standard_error(estimate), "_low": low, "_high": high}
     found = {name + suffix: xr.Variable(values.dims[1:], part) for suffix, part in parts.items()}
     return found | {f"{name}_floor": floor}
 
@@ -147,11 +147,18 @@ def _recovery(
     gained, lost = edited.values - corrupt, clean - corrupt
     gained, lost = gained.where(lost.notnull()), lost.set_dims(gained.sizes).where(gained.notnull())
     gap = _mean(lost)
-    gap = gap.where(abs(gap) > np.maximum(floor, NO_GAP))  # no recovery is defined if nothing was lost
+    gap = gap.where(abs(gap) > np.maximum(floor, ROUNDING))  # no recovery is defined if nothing was lost
     share = _mean(gained) / gap
     linearised = (100 * (share + (gained - share * lost) / gap)).transpose("trial", *gap.dims)
     limits = Range(jump=100 * edited.limits.jump / abs(gap.values))
     return _report(f"{name}_recovery", linearised, limits, 100 * floor / abs(gap), clusters)
+
+
+def _seen_ranges(values: xr.Variable, clean: xr.Variable) -> tuple[Range, Range]:
+    """For a measure and its change. One that no trial of a cell has below 0, such as a loss, is taken to stop there."""
+    signed = (values < -ROUNDING).any("trial").values | bool((clean < -ROUNDING).any())
+    limits = Range(np.where(signed, -np.inf, 0.0))
+    return limits, Range() if (abs(clean) > ROUNDING).any() else limits
 
 
 def _summarise(result: xr.Dataset, clusters: Clusters) -> dict[str, xr.Variable]:
@@ -161,9 +168,12 @@ def _summarise(result: xr.Dataset, clusters: Clusters) -> dict[str, xr.Variable]
     for name, metric in edited.items():
         unedited = clean[name].values
         floor = _mean(abs(null[name].values - unedited))
-        found |= _report(metric.label, metric.values, metric.limits, floor, clusters)
+        limits, change_limits = metric.limits, metric.limits.of_change
+        if metric.label != name and name not in _OWN_MEASURES:
+            limits, change_limits = _seen_ranges(metric.values, unedited)
+        found |= _report(metric.label, metric.values, limits, floor, clusters)
         if metric.is_level:
-            found |= _report(f"{name}_change", metric.values - unedited, metric.limits.of_change, floor, clusters)
+            found |= _report(f"{name}_change", metric.values - unedited, change_limits, floor, clusters)
             found[f"clean_{metric.label}"] = _mean(unedited)
         if name in corrupt and name != "unparsed_rate":
             found[f"corrupt_{metric.label}"] = _mean(corrupt[name].values)

@@ -45,6 +45,8 @@ def prefix_keys(data: xr.Dataset, stop: np.ndarray) -> np.ndarray:
 
 def position_keys(data: xr.Dataset) -> np.ndarray | None:
     """(trial, position): a key of the tokens that each activation depends on. None if the tokens are not known."""
+    if "prefix_key" in data:
+        return data.prefix_key.transpose("trial", ...).values.reshape(data.sizes["trial"], -1)
     if "token_index" not in data or not has_tokens(data):
         return None
     return prefix_keys(data, by_trial(data, "token_index") + 1)

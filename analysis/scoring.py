@@ -20,7 +20,9 @@ def auroc(y: np.ndarray, scores: np.ndarray) -> float:
 
 
 def r_squared(y: np.ndarray, predicted: np.ndarray) -> float:
-    return float(1 - ((y - predicted) ** 2).sum() / ((y - y.mean()) ** 2).sum())
+    """NaN if `y` is constant."""
+    spread = ((y - y.mean()) ** 2).sum()
+    return float(1 - ((y - predicted) ** 2).sum() / spread) if spread else np.nan
 
 
 def one_hot(codes: np.ndarray, classes: int) -> np.ndarray:

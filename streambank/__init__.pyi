@@ -5,7 +5,9 @@ from .activations.means import span_means as span_means
 from .activations.means import steering_vectors as steering_vectors
 from .activations.probing import fit_probe as fit_probe
 from .activations.probing import probe as probe
+from .activations.span_tokens import span_tokens as span_tokens
 from .activations.token_dataset import TokenDataset as TokenDataset
+from .activations.transfer import probe_transfer as probe_transfer
 from .activations.verification import verify as verify
 from .analysis.calibration import calibration as calibration
 from .analysis.metrics import metrics as metrics

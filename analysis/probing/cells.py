@@ -1,23 +1,31 @@
 """One probe job: read a cell once, and cross-validate every target, partition and shuffle on it."""
 
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from streambank.analysis.massive import massive_trials
 from streambank.analysis.probing.descent import chances
 from streambank.analysis.probing.designs import Design, is_dual, make_design
 from streambank.analysis.probing.folds import assign_folds, codes
 from streambank.analysis.probing.matrices import BLOCK_BYTES, SPILL_BYTES, Device, Matrix, row_blocks
-from streambank.analysis.probing.solvers import Fit, Training, fixed_columns, logistic_regression, predict, ridge
+from streambank.analysis.probing.solvers import (
+    INNER_FOLDS,
+    Fit,
+    Training,
+    fixed_columns,
+    logistic_regression,
+    predict,
+    ridge,
+    solver_bytes,
+)
 from streambank.analysis.probing.targets import Target
 from streambank.analysis.scoring import auroc, one_hot, r_squared
 from streambank.analysis.sites import BATCH_NOISE, load, require_finite
-
-INNER_FOLDS = 3
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,15 @@ def read_sites(sites: Sequence[Site], wanted: np.ndarray) -> Matrix:
     return Matrix((parts[0] if len(parts) == 1 else np.hstack(parts) for parts in found), spill=len(blocks) > 1)
 
 
-def memory_needed(trials: int, width: int) -> int:
+def memory_needed(trials: int, width: int, columns: int, outputs: int, penalties: int) -> int:
+    """For a cell with this many columns of labels, each with `outputs` predictions for a trial."""
     side = trials if is_dual(trials * 4 // 5, width) else width
     cell = 4 * trials * width
-    return (4 * cell if cell <= SPILL_BYTES else 8 * BLOCK_BYTES) + 40 * side**2 + min(8000 * trials, 600 << 20)
+    return (
+        (4 * cell if cell <= SPILL_BYTES else 8 * BLOCK_BYTES)
+        + 40 * side**2
+        + solver_bytes(trials, width, columns, outputs, penalties)
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,15 @@ class Problem:
     strata: np.ndarray
     penalties: np.ndarray
     seed: int
-    _inner: dict[int, np.ndarray] = field(default_factory=dict)
+    _inner: dict[int, np.ndarray] = field(default_factory=dict, compare=False)
+
+    def only(self, kept: np.ndarray) -> "Problem":
+        """The same problem on some of its rows."""
+        if kept.all():
+            return self
+        per_row = {name: getattr(self, name)[kept] for name in ("rows", "covariates", "groups", "folds", "strata")}
+        targets = [replace(target, values=target.values[kept]) for target in self.targets]
+        return replace(self, targets=targets, _inner={}, **per_row)
 
     def _inner_folds(self, fold: int) -> np.ndarray:
         if fold not in self._inner:
@@ -122,40 +143,58 @@ class CellJob:
     problems: Sequence[Problem]
     partition: bool
     device: str | None
+    keep_massive: bool
+
+    @property
+    def fold_count(self) -> int:
+        return int(self.problems[0].folds.max()) + 1
+
+    def without_massive(self, *sites: Matrix) -> list[Problem]:
+        """The problems, less the trials that are massive at any of the sites."""
+        if self.keep_massive:
+            return list(self.problems)
+        norms = np.stack([site.row_norms() for site in sites], 1)
+        return [problem.only(np.all(~massive_trials(norms[problem.rows]), axis=1)) for problem in self.problems]
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """A position that can't be tested has no problems, and gives nothing."""
         found: dict[str, np.ndarray] = {}
-        with closing(read_sites([self.site], self.wanted)) as own:
+        if not self.problems:
+            return found
+        with ExitStack() as stack:
+            own = stack.enter_context(closing(read_sites([self.site], self.wanted)))
             if self.against is None:
-                self._validate(found, own, {"score": False} | ({"joint_score": True} if self.partition else {}))
+                validate = partial(self._validate, found, self.without_massive(own))
+                validate(own, {"score": False} | ({"joint_score": True} if self.partition else {}))
                 if self.partition:
-                    self._validate(found, Matrix([np.empty((own.rows, 0))], spill=False), {"baseline_score": True})
+                    validate(Matrix([np.empty((own.rows, 0))], spill=False), {"baseline_score": True})
                 return found
-            self._validate(found, own, {"score": False})
-            with closing(read_sites([self.against], self.wanted)) as other:
-                self._validate(found, other, {"baseline_score": True})
-                if self.against.name == self.site.name:  # one site twice would only halve the penalty
-                    self._validate(found, own, {"joint_score": True})
-                    return found
-                pairs = zip(*(_reblock(each, own.width + other.width) for each in (own, other)))
-                spill = len(row_blocks(own.rows, own.width + other.width)) > 1
-                with closing(Matrix(map(np.hstack, pairs), spill)) as both:
-                    self._validate(found, both, {"joint_score": True})
+            other = both = own  # one site twice would only halve the penalty
+            if self.against.name != self.site.name:
+                other = stack.enter_context(closing(read_sites([self.against], self.wanted)))
+                both = stack.enter_context(closing(_side_by_side(own, other)))
+            validate = partial(self._validate, found, self.without_massive(own, other))
+            validate(own, {"score": False})
+            validate(other, {"baseline_score": True})
+            validate(both, {"joint_score": True})
         return found
 
-    def _validate(self, found: dict[str, np.ndarray], raw: Matrix, models: dict[str, bool]) -> None:
-        first, device = self.problems[0], Device(self.device)
-        targets, folds = sum(len(problem.targets) for problem in self.problems), int(first.folds.max()) + 1
+    def _validate(
+        self, found: dict[str, np.ndarray], problems: list[Problem], raw: Matrix, models: dict[str, bool]
+    ) -> None:
+        first, device = problems[0], Device(self.device)
+        targets, folds = sum(len(problem.targets) for problem in problems), self.fold_count
         shuffles = first.targets[0].values.shape[1] - 1
         found.setdefault("converged", np.ones(targets, bool))
-        found |= {f"fold_{name}": np.zeros((targets, folds)) for name in models}
+        found |= {f"fold_{name}": np.full((targets, folds), np.nan) for name in models}
         if main := "score" in models:
             found["penalty"], found["null_score"] = np.zeros((targets, folds)), np.zeros((targets, shuffles))
             found["prediction"] = np.full((targets, len(self.wanted)), np.nan)
-        for problem in self.problems:
+        for problem in problems:
             for fold in range(folds):
+                if not len(test := np.flatnonzero(problem.folds == fold)):  # it held only massive trials
+                    continue
                 fitted = problem.fit(raw, fold, list(models.values()), device, shuffled=main)
-                test = np.flatnonzero(problem.folds == fold)
                 for i, (number, target) in enumerate(zip(problem.numbers, problem.targets)):
                     fit = fitted.fits[i]
                     f = predict(fitted.design, fit, fitted.fixed[test], problem.rows[test])
@@ -172,6 +211,12 @@ class CellJob:
                         found["prediction"][number, trials] = readable(target.classes, f[:, 0])
                 fitted.design.z.close()
                 del fitted
+
+
+def _side_by_side(left: Matrix, right: Matrix) -> Matrix:
+    width = left.width + right.width
+    pairs = zip(_reblock(left, width), _reblock(right, width))
+    return Matrix(map(np.hstack, pairs), spill=len(row_blocks(left.rows, width)) > 1)
 
 
 def _reblock(matrix: Matrix, width: int) -> Any:

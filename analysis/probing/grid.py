@@ -1,24 +1,35 @@
-"""A probe grid: checking and planning it from a dataset, and summarising its folds."""
+"""A probe grid: checking it, and planning its folds and jobs from a dataset."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streambank.analysis.prefixes import same_in_every_trial
-from streambank.analysis.probing.cells import INNER_FOLDS, CellJob, Problem, Site
-from streambank.analysis.probing.folds import assign_folds, codes, link, shuffles
+from streambank.analysis.groups import Names
+from streambank.analysis.probing.cells import CellJob, Problem, Site, memory_needed
+from streambank.analysis.probing.folds import assign_folds, codes, shuffles
+from streambank.analysis.probing.relatives import Relatives
+from streambank.analysis.probing.solvers import INNER_FOLDS
 from streambank.analysis.probing.targets import Target, column, read_covariates, read_target
-from streambank.analysis.sites import complete_trials, load, model_id
+from streambank.analysis.sites import complete_trials, model_id
 from streambank.errors import StreambankError, UnfitTargetError, listing
 
 log = logging.getLogger("streambank")
 PENALTIES = tuple(10.0**power for power in range(7))
 Against = str | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Split:
+    """One way of putting the wanted trials in folds, and the targets as it cuts them."""
+
+    groups: np.ndarray
+    folds: np.ndarray
+    problems: list[Problem]
 
 
 class ProbeGrid:
@@ -31,22 +42,20 @@ class ProbeGrid:
         *,
         covariates: Sequence[str] = (),
         against: Against = None,
-        groups: Sequence[str] = (),
+        groups: Names = None,
         folds: int | str | None = 5,
         penalties: float | Sequence[float] = PENALTIES,
         kind: str | Mapping[str, str] | None = None,
         shuffle_count: int = 0,
         seed: int = 0,
+        keep_massive: bool = False,
+        sets: np.ndarray | None = None,
     ) -> None:
-        """`folds=None` plans one fit on all trials."""
+        """`folds=None` plans one fit on all trials. `sets` names each trial's set, and makes a target for each."""
         model_id(data)
         self.data, self.partition = data, bool(covariates) or against is not None
-        self.against = {"position": against} if isinstance(against, str) else against
-        for dim, label in (self.against or {}).items():
-            if dim not in ("layer", "position") or label not in data[dim].values.tolist():
-                raise StreambankError(
-                    f"against= names {dim} {label!r}, which these data lack. Give one of their positions."
-                )
+        self.shuffle_count, self.seed, self.keep_massive, self._rule = shuffle_count, seed, keep_massive, folds
+        self.against = _against_at(data, against)
         if not names or len(set(names)) < len(names) or set(names) & set(covariates):
             raise StreambankError("Name each target once, and not among the covariates.")
         if isinstance(kind, Mapping) and (unknown := set(kind) - set(names)):
@@ -57,47 +66,66 @@ class ProbeGrid:
         known = read_covariates(data, covariates)
         usable = complete_trials(data) & ~np.isnan(known).any(1)
         self.targets = [read_target(data, n, kind.get(n) if isinstance(kind, Mapping) else kind, usable) for n in names]
-        labelled = np.stack([~np.isnan(target.values) for target in self.targets])
-        self.wanted = np.asarray(labelled.any(0))
-        self.counts = labelled.sum(1)
-        if self.counts.min() < len(usable):
-            log.info(
-                "Using %d of %d trials; the rest lack a position, a label or a covariate.",
-                self.counts.min(),
-                len(usable),
-            )
-        self.constant = same_in_every_trial(data.drop_vars("resid").isel(trial=self.wanted))
-        linked = self._groups(groups)
+        if sets is not None:
+            self.targets = [self.targets[0].within(sets == name, name) for name in pd.unique(sets)]
+        self.labelled = np.stack([~np.isnan(target.values) for target in self.targets])
+        self.wanted = np.asarray(self.labelled.any(0))
+        self.counts = self.labelled.sum(1)
+        if (used := self.counts.min() if sets is None else self.counts.sum()) < len(usable):
+            log.info("Using %d of %d trials; the rest lack a position, a label or a covariate.", used, len(usable))
+        self._covariates = known[self.wanted]
         classes = [np.nan_to_num(t.values[self.wanted], nan=-1) for t in self.targets if t.classes]
-        strata = np.unique(np.stack([np.zeros(len(linked)), *classes], 1), axis=0, return_inverse=True)[1].ravel()
-        self.folds = self._folds(folds, linked, strata, seed)
-        self.fold_count = 0 if folds is None else int(self.folds.max()) + 1
-        self.problems = []
-        patterns = codes(np.array([each.tobytes() for each in labelled], object))
+        parts = np.zeros(self.wanted.sum()) if sets is None else codes(sets[self.wanted])
+        self._strata = np.unique(np.stack([parts, *classes], 1), axis=0, return_inverse=True)[1].ravel()
+        self.relatives = Relatives(data, self.wanted, groups)
+        self._made: dict[bytes, Split] = {}
+        self.base = self._split_for([])
+        self.fold_count = 0 if folds is None else int(self.base.folds.max()) + 1
+        self.splits = self._split_each_position()
+
+    def _split_each_position(self) -> list[Split | None]:
+        """None for a position that has too few different prefixes to be tested without a leak."""
+        splits: list[Split | None] = []
+        unfit = {}
+        other = [self.against["position"]] if self.against and "position" in self.against else []
+        for position, label in enumerate(self.data.position.values):
+            try:
+                splits.append(self._split_for([position, *other]))
+            except UnfitTargetError as error:
+                splits.append(None)
+                unfit[label] = f"Trials with the same tokens up to position {label} must share a fold there. {error}"
+        if len(unfit) == len(splits):
+            raise UnfitTargetError(next(iter(unfit.values())))
+        if unfit:
+            log.warning("The scores at %s are NaN. %s", listing(unfit), next(iter(unfit.values())))
+        return splits
+
+    def _split_for(self, positions: list[int]) -> Split:
+        try:
+            return self._split(self.relatives.groups(positions, with_families=True))
+        except UnfitTargetError:
+            if not self.relatives.families:
+                raise
+        # The target says which family a trial is of, or the user's folds part families: both are theirs to ask.
+        return self._split(self.relatives.groups(positions, with_families=False))
+
+    def _split(self, groups: np.ndarray) -> Split:
+        if (key := groups.tobytes()) in self._made:
+            return self._made[key]
+        folds, problems = self._folds(groups), []
+        patterns = codes(np.array([each.tobytes() for each in self.labelled], object))
         for pattern in range(patterns.max() + 1):
             numbers = np.flatnonzero(patterns == pattern).tolist()
-            rows = np.flatnonzero(labelled[numbers[0], self.wanted])
-            targets = [self._cut(self.targets[i], rows, linked[rows], shuffle_count, seed) for i in numbers]
-            parts = known[self.wanted][rows], linked[rows], self.folds[rows], strata[rows]
-            self.problems.append(Problem(rows, numbers, targets, *parts, self.penalties, seed))
+            rows = np.flatnonzero(self.labelled[numbers[0], self.wanted])
+            count = 0 if self._rule is None else int(folds.max()) + 1
+            targets = [self._cut(self.targets[i], rows, groups[rows], folds[rows], count) for i in numbers]
+            parts = self._covariates[rows], groups[rows], folds[rows], self._strata[rows]
+            problems.append(Problem(rows, numbers, targets, *parts, self.penalties, self.seed))
+        self._made[key] = Split(groups, folds, problems)
+        return self._made[key]
 
-    def _groups(self, names: Sequence[str]) -> np.ndarray:
-        data, keys = self.data, []
-        for name in names:
-            series = column(data, name)[self.wanted]
-            if (series.isna() | (series == "")).any():
-                raise StreambankError(
-                    f"The column {name!r} has gaps, so it can't say which trials belong together. Fill them."
-                )
-            keys.append(series.to_numpy())
-        if "prompt_id" in data:
-            return link([data.prompt_id.values[self.wanted], *keys], int(self.wanted.sum()))
-        # Without prompts, equal activations give duplicates away; unless so few differ that they can't be trials.
-        sample = load(data.resid.data[:, -1, :, :256]).reshape(len(self.wanted), -1)[self.wanted]
-        rows = pd.util.hash_pandas_object(pd.DataFrame(sample), index=False).to_numpy()
-        return link([rows] * (len(np.unique(rows)) >= 20) + keys, len(rows))
-
-    def _folds(self, folds: int | str | None, groups: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
+    def _folds(self, groups: np.ndarray) -> np.ndarray:
+        folds = self._rule
         if folds is None:
             return np.zeros(len(groups), np.int64)
         if not isinstance(folds, str):
@@ -106,27 +134,26 @@ class ProbeGrid:
                     f"Can't make {folds!r} folds from {groups.max() + 1} distinct prompts or groups. "
                     "Give a number from 2 up to that, or the name of a column of fold ids."
                 )
-            return assign_folds(groups, strata, folds, seed)
+            return assign_folds(groups, self._strata, folds, self.seed)
         found = pd.factorize(column(self.data, folds)[self.wanted], sort=True)[0]
         if found.min() < 0 or found.max() < 1:
             raise StreambankError(f"The column {folds!r} must give every trial a fold, and have two or more. Fix it.")
         if (split := found != found[np.unique(groups, return_index=True)[1]][groups]).any():
-            raise StreambankError(
-                f"The folds in {folds!r} part trial {self.data.trial.values[self.wanted][split][0]} from an identical "
-                "prompt or its group, which would leak. Give them one fold, or pass a number of folds."
+            raise UnfitTargetError(
+                f"The folds in {folds!r} part trial {self.data.trial.values[self.wanted][split][0]} from one with the "
+                "same tokens or group, which would leak. Give them one fold, or pass a number of folds."
             )
         return found
 
-    def _cut(self, target: Target, rows: np.ndarray, groups: np.ndarray, count: int, seed: int) -> Target:
+    def _cut(self, target: Target, rows: np.ndarray, groups: np.ndarray, folds: np.ndarray, count: int) -> Target:
         """The target on its own trials, with its shuffles, after checking that each fold can be fitted and scored."""
-        values, folds = target.values[self.wanted][rows], self.folds[rows]
-        for fold in range(self.fold_count):
+        values = target.values[self.wanted][rows]
+        for fold in range(count):
             present = np.unique(values[folds == fold])
             if target.classes and len(present) < len(target.classes):
                 lost = next(i for i in range(len(target.classes)) if i not in present)
                 raise UnfitTargetError(
-                    f"The class {target.classes[lost]!r} of {target.name!r} is too rare for "
-                    f"{self.fold_count} folds: it has "
+                    f"The class {target.classes[lost]!r} of {target.name!r} is too rare for {count} folds: it has "
                     f"{len(np.unique(groups[values == lost]))} distinct trials or groups, and fold {fold} has none. "
                     "Use fewer folds, or merge or drop the class; if the column should be numbers, fix its text."
                 )
@@ -135,46 +162,70 @@ class ProbeGrid:
                     f"The target {target.name!r} is constant in fold {fold}, where R² is undefined. Use "
                     "fewer folds or more trials."
                 )
-        for fold in range(self.fold_count or 1) if len(self.penalties) > 1 else ():
-            if len(np.unique(groups[folds != fold] if self.fold_count else groups)) < INNER_FOLDS:
+        for fold in range(count or 1) if len(self.penalties) > 1 else ():
+            if len(np.unique(groups[folds != fold] if count else groups)) < INNER_FOLDS:
                 raise UnfitTargetError(
                     "There are too few distinct trials or groups to choose a penalty. Fix one with penalties=."
                 )
-        return replace(target, values=np.column_stack([values, shuffles(values, groups, folds, count, seed)]))
+        moved = shuffles(values, groups, folds, self.shuffle_count, self.seed)
+        return replace(target, values=np.column_stack([values, moved]))
+
+    @property
+    def differs_by_position(self) -> bool:
+        return any(split is not self.base for split in self.splits)
+
+    def fold_ids(self) -> xr.Variable:
+        """Each trial's fold, or -1; by position too, if shared tokens make the folds differ."""
+        found = np.full((len(self.wanted), len(self.splits)), -1)
+        for position, split in enumerate(self.splits):
+            found[self.wanted, position] = split.folds if split else -1
+        ids = xr.Variable(("trial", "position"), found)
+        return ids[:, 0] if (found == found[:, :1]).all() else ids
+
+    def worth(self) -> np.ndarray:
+        """(position, target): how many independent trials are behind a score or, for classes, behind each class."""
+        splits = [split or self.base for split in self.splits]
+        return np.array([[_worth(t, self.wanted, split.groups) for t in self.targets] for split in splits])
+
+    def memory(self) -> int:
+        width = self.data.sizes["hidden"] * (1 if self.against is None else 2)
+        columns = len(self.targets) * (1 + self.partition + self.shuffle_count)
+        outputs = max(target.outputs for target in self.targets)
+        return memory_needed(int(self.wanted.sum()), width, columns, outputs, len(self.penalties))
 
     def site(self, layer: int, position: int) -> Site:
         name = f"layer {self.data.layer.values[layer]}, position {self.data.position.values[position]}"
-        return Site(self.data.resid.data[:, layer, position], name, bool(self.constant[position]))
+        return Site(self.data.resid.data[:, layer, position], name, bool(self.relatives.constant[position]))
 
     def job(self, layer: int, position: int, device: str | None) -> CellJob:
-        other = None
-        if self.against is not None:
-            at = {dim: self.data[dim].values.tolist().index(label) for dim, label in self.against.items()}
-            other = self.site(at.get("layer", layer), at.get("position", position))
-        return CellJob(self.site(layer, position), other, self.wanted, self.problems, self.partition, device)
+        at, split = self.against, self.splits[position]
+        other = None if at is None else self.site(at.get("layer", layer), at.get("position", position))
+        problems = split.problems if split else []
+        own = self.site(layer, position)
+        return CellJob(own, other, self.wanted, problems, self.partition, device, self.keep_massive)
 
 
-def summarise(result: xr.Dataset) -> xr.Dataset:
-    """Means over folds, the partition, 95% intervals, and p-values against the shuffles."""
-    from scipy.special import stdtrit
+def _against_at(data: xr.Dataset, against: Against) -> dict[str, int] | None:
+    """Where the baseline's site is along each dimension that it fixes."""
+    if against is None:
+        return None
+    found = {}
+    for dim, label in ({"position": against} if isinstance(against, str) else against).items():
+        if dim not in ("layer", "position") or label not in data[dim].values.tolist():
+            raise StreambankError(
+                f"against= names {dim} {label!r}, which these data lack. Give one of their positions."
+            )
+        found[dim] = data[dim].values.tolist().index(label)
+    return found
 
-    count = result.sizes["fold"]
-    by_fold = {str(name)[5:]: result[name].compute() for name in result.data_vars if str(name).startswith("fold_")}
-    if "joint_score" in by_fold:
-        own, baseline, joint = (by_fold[name] for name in ("score", "baseline_score", "joint_score"))
-        chance = 0.5 * (result.metric == "auroc")
-        by_fold |= {
-            "unique": joint - baseline,
-            "baseline_unique": joint - own,
-            "shared": own + baseline - joint - chance,
-        }
-    found: dict[str, xr.DataArray] = {}
-    for name, scores in by_fold.items():
-        # Folds share training trials, so the variance takes Nadeau and Bengio's correction.
-        margin = stdtrit(count - 1, 0.975) * scores.std("fold", ddof=1) * np.sqrt(1 / count + 1 / (count - 1))
-        mean = scores.mean("fold", skipna=False)
-        found |= {name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin}
-    if "null_score" in result:
-        best = result.null_score.compute().max(["layer", "position"])  # the maximum corrects over the whole grid
-        found["p_value"] = (1 + (~(found["score"] - 1e-9 > best)).sum("shuffle")) / (1 + result.sizes["shuffle"])
-    return xr.Dataset(found)
+
+def _worth(target: Target, wanted: np.ndarray, groups: np.ndarray) -> float:
+    """Trials of one group that have one value count once."""
+    values = target.values[wanted]
+    table = pd.DataFrame({"group": groups, "value": values}).dropna()
+    if len(distinct := table.drop_duplicates()) == table.group.nunique():
+        table = distinct
+    if target.classes is None:
+        return len(table)
+    counts = table.value.value_counts().to_numpy()
+    return len(counts) ** 2 / (2 * (1 / counts).sum())  # for two classes, the harmonic mean of their sizes

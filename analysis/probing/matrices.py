@@ -59,6 +59,9 @@ class Matrix:
             if stop > start:
                 yield np.asarray(block[wanted[start:stop] - rows.start])
 
+    def row_norms(self) -> np.ndarray:
+        return np.sqrt(np.concatenate([np.einsum("ij,ij->i", block, block) for _, block in self]))
+
     def close(self) -> None:
         if self.folder:
             self.folder.cleanup()

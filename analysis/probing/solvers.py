@@ -15,7 +15,10 @@ from streambank.analysis.probing.folds import members_by_size
 from streambank.analysis.scoring import auroc
 
 TUNING, FINAL = 1e-3, 1e-7  # tolerances of `minimise`
-COLUMN_VALUES = 1 << 22
+COLUMN_VALUES = 1 << 22  # predictions in one solve, which shares its passes over the features among them
+CLASS_VALUES = 1 << 20  # the same for many classes, where one model already has many outputs to share them among
+VALUE_BYTES = 260  # what a solve holds for each prediction, measured in float64
+INNER_FOLDS = 3
 
 
 class Fit(NamedTuple):
@@ -104,8 +107,23 @@ def logistic_regression(training: Training, y: np.ndarray, covariates: np.ndarra
 
 
 def _batches(training: Training, y: np.ndarray) -> list[np.ndarray]:
-    step = max(1, COLUMN_VALUES // (3 * len(training.penalties) * y[:, 0].size))
+    step = max(1, COLUMN_VALUES // (INNER_FOLDS * len(training.penalties) * y[:, 0].size))
     return np.split(np.arange(y.shape[1]), np.arange(step, y.shape[1], step))
+
+
+def _models_at_once(trials: int, outputs: int, models: int) -> int:
+    """How many of a batch's inner models go in one solve: all, unless there are many classes."""
+    return models if outputs == 1 else min(models, max(1, models // outputs, CLASS_VALUES // (trials * outputs)))
+
+
+def solver_bytes(trials: int, parameters: int, columns: int, outputs: int, penalties: int) -> int:
+    """The most memory that fitting these columns takes, besides the design."""
+    each = INNER_FOLDS * penalties
+    batch = min(columns, max(1, COLUMN_VALUES // (each * trials * outputs)))
+    models = max(batch, _models_at_once(trials, outputs, batch * each if penalties > 1 else 1))
+    return trials * outputs * VALUE_BYTES * models + 8 * outputs * (trials + parameters) * (
+        2 * columns + batch * penalties
+    )
 
 
 def _free(fixed: np.ndarray, covariates: np.ndarray) -> np.ndarray:
@@ -113,30 +131,31 @@ def _free(fixed: np.ndarray, covariates: np.ndarray) -> np.ndarray:
 
 
 def _tune(training: Training, loss: Loss, y: np.ndarray, covariates: np.ndarray) -> tuple[Any, ...]:
-    """Solve every penalty on every inner fold at once. Gives the best penalty's number, parameters and convergence."""
+    """Solve every penalty on every inner fold. Gives the best penalty's number, parameters and convergence."""
     design, fixed, penalties = training[:3]
     inner = training.inner_folds()
     shape = (y.shape[1], len(penalties), int(inner.max()) + 1)
-    target, penalty, fold = np.indices(shape).reshape(3, -1)
-    weight = (inner[:, None] != fold)[..., None]
-    columns = Columns(y[:, target], weight, penalties[penalty][None, :, None], _free(fixed, covariates[target]))
-    found, converged = minimise(design, fixed, loss, columns, None, TUNING)
-    error = (
-        (((found.f if loss is squared else chances(found.f)) - columns.y) ** 2 * ~weight)
-        .sum((0, 2))
-        .reshape(shape)
-        .sum(2)
-    )
-    ranking = np.zeros(len(target))
-    for c in range(len(target)) if loss is logistic else ():
-        held_out = inner == fold[c]
-        ranking[c] = np.nan_to_num(auroc(columns.y[held_out, c], found.f[held_out, c]), nan=0.5)
-    chosen = np.lexsort((error, -ranking.reshape(shape).sum(2).round(9)))[:, 0]
-
-    def at_best(values: np.ndarray) -> np.ndarray:
-        return values.reshape(len(values), *shape, y.shape[2])[:, np.arange(shape[0]), chosen].mean(2)
-
-    return chosen, at_best(found.theta), at_best(found.beta), converged.reshape(shape).all((1, 2))
+    targets, numbers, folds = np.indices(shape).reshape(3, -1)
+    error, ranking, converged = np.zeros(len(targets)), np.zeros(len(targets)), np.zeros(len(targets), bool)
+    sums: list[np.ndarray] = []  # of theta and of beta over the inner folds: (parameter, target, penalty, output)
+    step = _models_at_once(len(y), y.shape[2], len(targets))
+    for models in np.split(np.arange(len(targets)), np.arange(step, len(targets), step)):
+        target, number, fold = targets[models], numbers[models], folds[models]
+        weight = (inner[:, None] != fold)[..., None]
+        columns = Columns(y[:, target], weight, penalties[number][None, :, None], _free(fixed, covariates[target]))
+        found, converged[models] = minimise(design, fixed, loss, columns, None, TUNING)
+        error[models] = (((found.f if loss is squared else chances(found.f)) - columns.y) ** 2 * ~weight).sum((0, 2))
+        for c, model in enumerate(models) if loss is logistic else ():
+            held_out = inner == fold[c]
+            ranking[model] = np.nan_to_num(auroc(columns.y[held_out, c], found.f[held_out, c]), nan=0.5)
+        parameters = found.theta, found.beta
+        sums = sums or [np.zeros((len(each), *shape[:2], y.shape[2]), each.dtype) for each in parameters]
+        for total, values in zip(sums, parameters):
+            for own in fold == np.arange(shape[2])[:, None]:
+                total[:, target[own], number[own]] += values[:, own]
+    chosen = np.lexsort((error.reshape(shape).sum(2), -ranking.reshape(shape).sum(2).round(9)))[:, 0]
+    theta, beta = (total[:, np.arange(shape[0]), chosen] / shape[2] for total in sums)
+    return chosen, theta, beta, converged.reshape(shape).all((1, 2))
 
 
 def fixed_columns(covariates: np.ndarray, train: np.ndarray) -> np.ndarray:

@@ -1,16 +1,16 @@
 """Per-trial columns as probe targets and covariates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from streambank.errors import StreambankError, UnfitTargetError, listing
+from streambank.values import is_missing
 
 KINDS = ("continuous", "classes")
-_MISSING = ["", "na", "n/a", "nan", "null"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,14 @@ class Target:
     @property
     def metric(self) -> str:
         return "r2" if self.classes is None else "auroc"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.classes and len(self.classes) > 2 else 1
+
+    def within(self, marks: np.ndarray, name: str) -> "Target":
+        """This target, missing outside a named set of trials."""
+        return replace(self, name=f"{self.name} in {name}", values=np.where(marks, self.values, np.nan))
 
 
 def column(data: xr.Dataset, name: str) -> pd.Series:
@@ -35,14 +43,14 @@ def column(data: xr.Dataset, name: str) -> pd.Series:
 
 
 def _read(data: xr.Dataset, name: str, as_classes: bool = False) -> pd.Series:
-    """A column as numbers if it spells numbers or truth values, else as text; NaN where it is blank."""
+    """A column as numbers if it spells numbers or truth values, else as text; NaN where it is blank or NA."""
     series = column(data, name)
     if not pd.api.types.is_numeric_dtype(series):
         text = series.astype(object).where(series.notna(), "").map(str).str.strip()
-        words = text.str.lower()
+        words, missing = text.str.lower(), text.map(is_missing).astype(bool)
         numbers = pd.to_numeric(words.map(lambda word: {"true": "1", "false": "0"}.get(word, word)), errors="coerce")
-        spelled = numbers.notna().any() and (numbers.notna() | words.isin(_MISSING)).all()
-        odd = text[numbers.isna() & ~words.isin(_MISSING)]
+        spelled = numbers.notna().any() and (numbers.notna() | missing).all()
+        odd = text[numbers.isna() & ~missing]
         if len(odd) and not as_classes and words.str.fullmatch(r"[-+]?[\d.,\s]*\d\s*%?").mean() > 0.5:
             raise StreambankError(
                 f"{name!r} is mostly numbers, but trial {data.trial.values[odd.index[0]]} has {odd.iloc[0]!r}. Write "
@@ -50,7 +58,7 @@ def _read(data: xr.Dataset, name: str, as_classes: bool = False) -> pd.Series:
             )
         # Two spellings of one number, such as 7 and 007, may be two classes.
         if not spelled or numbers[words.str.fullmatch(r"0\d+")].notna().any():
-            return text.where(text != "")
+            return text.where(~missing)
         series = numbers
     if np.isinf(series := series.astype(float)).any():
         raise StreambankError(
@@ -76,7 +84,7 @@ def read_target(data: xr.Dataset, name: str, kind: str | None, usable: np.ndarra
     if kind == "continuous" or (numeric and distinct > 2 and kind is None):
         return Target(name, series.to_numpy(float), None)
     codes, classes = pd.factorize(series, sort=True)
-    return Target(name, np.where(codes < 0, np.nan, codes), [f"{c:g}" if numeric else c for c in classes])
+    return Target(name, np.where(codes < 0, np.nan, codes), [f"{c:.15g}" if numeric else c for c in classes])
 
 
 def read_covariates(data: xr.Dataset, names: Sequence[str]) -> np.ndarray:

@@ -8,6 +8,7 @@ import torch
 import xarray as xr
 from torch.utils.data import IterableDataset, get_worker_info
 
+from streambank.analysis.sites import with_trial_dim
 from streambank.errors import StreambankError
 from streambank.store.datasets import open_store
 from streambank.store.files import Location
@@ -33,7 +34,7 @@ class TokenDataset(IterableDataset[torch.Tensor]):
     ) -> None:
         if batch_size < 1 or skip < 0:
             raise StreambankError("batch_size must be 1 or more, and skip 0 or more.")
-        self.source = PackedTokens.of(data if isinstance(data, xr.Dataset) else open_store(data))
+        self.source = PackedTokens.of(with_trial_dim(data) if isinstance(data, xr.Dataset) else open_store(data))
         self.layer, self.batch_size, self.seed, self.epoch = self.source.label(layer), batch_size, seed, 0
         counts = np.maximum(self.source.lengths - skip, 0)
         packed = np.sort(

@@ -318,7 +318,7 @@ def test_a_difference_of_means_probe_steers(ds):
         for v in (probe.direction, vectors)
     ]
     np.testing.assert_allclose(results[0].logits, results[1].logits, atol=1e-4)
-    assert results[0].overlap.all() and probe.score(ds) > 0.5
+    assert results[0].overlap.all() and probe.score(ds, keep_training=True) > 0.5
 
 
 def test_span_means(ds):
