@@ -1,6 +1,10 @@
 """A store as a lazy xarray dataset."""
 
 import math
+import os
+import sys
+import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +23,15 @@ from streambank.store.tables import short_labels
 
 MOST_TASKS = 20_000
 _LAZY_TABLE = {"token_id", "tokens/packed_trial", "tokens/packed_token"}
+
+
+def _forget_dask_threads() -> None:
+    """A forked child has none of its parent's threads, and dask would wait for them for ever."""
+    if threaded := sys.modules.get("dask.threaded"):
+        vars(threaded).update(default_pool=None, pools=defaultdict(dict), pools_lock=threading.Lock())
+
+
+os.register_at_fork(after_in_child=_forget_dask_threads)
 
 
 def dask_chunks(spec: ArraySpec) -> tuple[int, ...]:

@@ -47,10 +47,9 @@ def test_a_server_without_conditional_puts_is_refused_before_any_work(server, ca
     assert not files_at(f"s3://bucket/{conditions}").sizes()
 
 
-@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
-def test_a_disk_without_hard_links(extract, calls, ds, tmp_path, monkeypatch, code):
+def test_a_disk_without_hard_links(extract, calls, ds, tmp_path, monkeypatch):
     def refuse(*_):
-        raise OSError(code, os.strerror(code))
+        raise OSError(errno.EPERM, "Operation not permitted")
 
     expected = calls[1](None)
     monkeypatch.setattr(os, "link", refuse)

@@ -15,6 +15,15 @@ from streambank.workers.executors.scheduler import Executor, Job, run_jobs
 from streambank.workers.model.spec import ModelSpec
 
 
+def _use_one_thread() -> None:
+    """In a forked child, OpenMP would wait for ever for the parent's threads."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_use_one_thread)
+
+
 def local_gpus() -> int:
     import torch
 
@@ -81,7 +90,7 @@ class Placement:
                 return ray_executors.RayModel(
                     model, len(jobs), self.workers, self.gpus_per_worker or (gpus if found else None), stores
                 )
-            return ray_executors.RayTasks(jobs, self.workers, self.gpu_tasks)
+            return ray_executors.RayTasks(jobs, self.workers, self.gpu_tasks, stores)
         return LocalModel(model, gpus) if model else LocalTasks(jobs, 1 if self.gpu_tasks else None)
 
 

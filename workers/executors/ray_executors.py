@@ -1,6 +1,7 @@
 """Executors on Ray: long-lived actors for model jobs, tasks for analysis jobs."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -15,13 +16,14 @@ from threadpoolctl import threadpool_limits
 from streambank.errors import StreambankError
 from streambank.store.store import ShardWriter
 from streambank.workers.executors import ray_session as ray
+from streambank.workers.executors.capacity import LOOK_SECONDS, REMIND_SECONDS, Capacity, Watch
 from streambank.workers.executors.local_model import runner_of
 from streambank.workers.executors.scheduler import Executor, Job, WorkerLost, settle
 from streambank.workers.model.spec import ModelSpec
 
 log = logging.getLogger("streambank")
 IDLE_SECONDS = 120.0  # after which a shared cluster gets a worker's GPUs back
-GRACE_SECONDS = 60.0  # for a node to come back when the last suitable one is lost
+MOST_TASKS = 4096  # sent to Ray at once; each takes some of the driver's memory
 
 
 class _Worker:
@@ -31,8 +33,8 @@ class _Worker:
         os.environ.update(environment)
         self.lane = ThreadPoolExecutor(1)
 
-    def ready(self) -> None:
-        pass
+    def ready(self) -> ray.Outcome:
+        return ray.Outcome(None, None, [])
 
     def run(self, spec: ModelSpec, gpus: int, threads: int, stores: Sequence[ShardWriter], job: Any) -> Any:
         def compute() -> Any:
@@ -44,10 +46,14 @@ class _Worker:
         return ray.caught(lambda: settle(self.lane.submit(compute).result()))
 
 
-def _task(environment: dict[str, str], threads: int, job: Callable[[], Any]) -> Any:
+def _task(environment: dict[str, str], threads: int, stores: Sequence[ShardWriter], job: Callable[[], Any]) -> Any:
+    def compute() -> Any:
+        _see(stores)  # its node may have joined since `require_shared`
+        return job()
+
     os.environ.update(environment)
     with threadpool_limits(threads):  # a reused process keeps its old thread count otherwise
-        return ray.caught(job)
+        return ray.caught(compute)
 
 
 def _see(stores: Sequence[ShardWriter]) -> None:
@@ -64,33 +70,17 @@ def require_shared(stores: Sequence[ShardWriter]) -> None:
                 look.result()
 
 
-def _kinds() -> list[tuple[dict[str, float], int]]:
-    """Every kind of node that is here or may come, with how many there can be."""
-    return [*((resources, 1) for resources in ray.nodes().values()), *ray.possible_nodes()]
+class _RayExecutor(Executor):
+    def __init__(self, workers: int | None, stores: Sequence[ShardWriter]) -> None:
+        self.workers, self.stores = workers, stores
+        self.capacity, self.environment = Capacity(), ray.worker_environment()
+        self.warned: set[str] = set()
 
-
-class _Watch:
-    """Turns a wait for a node that can never come into an error: at once, or if such nodes stay lost."""
-
-    def __init__(self, request: dict[str, float], remedy: str) -> None:
-        self.request, self.remedy = request, remedy
-        self.looked, self.met = -float("inf"), False
-        self()
-
-    def __call__(self) -> bool:
-        """Look at the cluster if that is due, and say whether it was."""
-        if time.monotonic() - self.looked < GRACE_SECONDS:
-            return False
-        met = any(all(node.get(name, 0) >= n for name, n in self.request.items()) for node, _ in _kinds())
-        if not met and not self.met:
-            asked = (
-                f"{n / 2**30:.1f} GiB of memory" if k == "memory" else f"{n:g} {k}" for k, n in self.request.items()
-            )
-            raise StreambankError(
-                f"No node of this Ray cluster has {' and '.join(asked)}, or can be added. {self.remedy}"
-            )
-        self.looked, self.met = time.monotonic(), met
-        return True
+    def warn(self, level: int, message: str) -> None:
+        """Log a worker's warning, once however many workers give it."""
+        if message not in self.warned:
+            self.warned.add(message)
+            log.log(level, "%s", message)
 
 
 @dataclass(eq=False)
@@ -124,6 +114,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.actors: list[_Actor] = []
+        self.inherited: list[_Actor] = []
         self.lock = threading.RLock()
         self.reaper: threading.Thread | None = None
 
@@ -133,6 +124,11 @@ class _Pool:
                 self.actors.remove(actor)
                 if actor.session == ray.session():
                     ray.kill(actor.handle)
+
+    def disown(self) -> None:
+        """In a forked child, where the actors are the parent's. Their handles stay alive: freeing one calls Ray."""
+        self.inherited += self.actors
+        self.actors, self.lock, self.reaper = [], threading.RLock(), None
 
     def reap_when_idle(self) -> None:
         def reap() -> None:
@@ -146,24 +142,40 @@ class _Pool:
 
 
 pool = _Pool()
+os.register_at_fork(after_in_child=pool.disown)
 
 
-class RayModel(Executor):
-    """One actor per `gpus` GPUs, or per node if the cluster has no GPUs. Actors pull jobs as they fall free."""
+class RayModel(_RayExecutor):
+    """One actor per `gpus` GPUs, or per node if the cluster can have no GPUs. Actors pull jobs as they fall free.
+
+    Actors that wait for room are what makes an autoscaler add GPU nodes. An actor without GPUs holds no CPUs, so that
+    analysis tasks can use them all, and its nodes are asked for apart from it.
+    """
 
     def __init__(
         self, spec: ModelSpec, jobs: int, workers: int | None, gpus: int | None, stores: Sequence[ShardWriter]
     ) -> None:
-        self.spec, self.jobs, self.workers, self.stores = spec, jobs, workers, stores
-        self.gpus = gpus or int(any(node.get("GPU") for node, _ in _kinds()))
-        request = {"GPU": float(self.gpus)} if self.gpus else {"CPU": 1.0}
-        self.watch = _Watch(request, "Lower gpus_per_worker, or add a larger node.")
-        self.environment, session = ray.worker_environment(), ray.session()
-        self.looked = -float("inf")
-        self.failed_starts = 0
-        self.nodes: dict[str, dict[str, float]] = {}
-        pool.drop(lambda actor: actor.session != session or actor.gpus != self.gpus)
+        super().__init__(workers, stores)
+        self.spec, self.jobs = spec, jobs
+        self.resized, self.reminded, self.failed_starts = -math.inf, time.monotonic(), 0
+        self.demand: Any = None
+        self.demanded = 0
+        has_gpus = bool(self.capacity.fitting({"GPU": 1}))
+        # Where the node types are unknown, the only way to learn whether there are GPUs is to ask for one.
+        self.trying_gpus = not gpus and not has_gpus and self.capacity.growth.types is None
+        self._use(gpus or int(has_gpus or self.capacity.growth.may_add({"GPU": 1})))
         pool.reap_when_idle()
+
+    def _use(self, gpus: int) -> None:
+        self.gpus, session = gpus, ray.session()
+        self.request = {"GPU": float(gpus)} if gpus else {"CPU": 1.0}
+        self.watch = Watch(self.capacity, self.request, "Lower gpus_per_worker, or add a larger node.")
+        pool.drop(lambda actor: actor.session != session or actor.gpus != gpus)
+
+    def _gpus_will_not_come(self) -> bool:
+        if ray.autoscaler_reports():
+            return ray.autoscaler_refuses_gpus()
+        return bool(self.capacity.fitting({"CPU": 1}).keys() - {self.capacity.head})  # nothing says; it has CPU workers
 
     def _resize(self, waiting: int) -> None:
         """Replace lost actors, and ask for as many as there are jobs and the cluster has or may get room for."""
@@ -172,30 +184,55 @@ class RayModel(Executor):
                 self.failed_starts += 1
                 if self.failed_starts > 3 * len(pool.actors) + 3:
                     raise StreambankError(f"Workers do not start. Is streambank installed on every node? {error}")
-        if not any(actor.lost for actor in pool.actors) and time.monotonic() - self.looked < 1:
+        if not any(actor.lost for actor in pool.actors) and time.monotonic() - self.resized < LOOK_SECONDS:
             return
-        self.looked, live = time.monotonic(), ray.nodes()
-        pool.drop(lambda actor: actor.lost or (actor.node is not None and actor.node not in live))
-        nodes = {node: found for node, found in live.items() if found.get("GPU" if self.gpus else "CPU")}
-        kinds = [(found, 1) for found in nodes.values()] if not self.gpus else _kinds()
-        room = sum(count * (int(found.get("GPU", 0)) // self.gpus if self.gpus else 1) for found, count in kinds)
-        wanted = min(self.workers or max(room, 1), waiting + sum(actor.load for actor in pool.actors))
-        while len(pool.actors) < wanted:
+        self.resized = time.monotonic()
+        self.capacity.look(now=True)
+        pool.drop(lambda actor: actor.lost or (actor.node is not None and actor.node not in self.capacity.nodes))
+        self.trying_gpus = self.trying_gpus and not self.capacity.fitting({"GPU": 1})
+        if self.trying_gpus and self._gpus_will_not_come():
+            log.warning("This Ray cluster offers no GPU, so the model runs on CPUs.")
+            self.trying_gpus = False
+            self._use(0)
+        jobs = waiting + sum(actor.load for actor in pool.actors)
+        if self.gpus:
+            room = self.capacity.room("GPU", lambda gpus: int(gpus) // self.gpus)
+            for _ in range(min(self.workers or room, jobs) - len(pool.actors)):
+                self._start(None)
+        else:
+            self._fill_nodes(jobs)
+
+    def _fill_nodes(self, jobs: int) -> None:
+        """Start actors without GPUs: one on each node, or `workers` of them once the cluster can grow no more."""
+        nodes, room = self.capacity.fitting(self.request), self.capacity.room("CPU", lambda cpus: int(cpus >= 1))
+        wanted = min(self.workers or room, jobs)
+        growing = len(nodes) < min(wanted, room)
+        self._demand_nodes(min(wanted, room) if growing else 0)
+        while nodes and len(pool.actors) < (len(nodes) if growing else wanted):
             crowd = Counter(actor.node for actor in pool.actors)
-            node = None if self.gpus else min(nodes, key=lambda n: crowd[n] / nodes[n]["CPU"], default=None)
-            # An idle actor holds no CPUs, so that analysis tasks can use them all.
-            options = {"num_gpus": self.gpus, "num_cpus": int(not self.gpus and not node), "max_concurrency": 2}
-            handle = ray.start(_Worker, self.environment, node=node, **options)
-            pool.actors.append(_Actor(handle, ray.session(), self.gpus, node, ray.as_future(handle.ready.remote())))
-            pool.actors[-1].ready.add_done_callback(pool.actors[-1].touch)
-        self.nodes = nodes
+            self._start(min(nodes, key=lambda node: crowd[node] / nodes[node]["CPU"]))
+
+    def _demand_nodes(self, count: int) -> None:
+        if count != self.demanded:
+            if self.demanded:
+                ray.withdraw(self.demand)
+            self.demand, self.demanded = ray.demand_nodes(count) if count else None, count
+
+    def _start(self, node: str | None) -> None:
+        # A label, where an affinity would let Ray put the actor elsewhere until it has heard of a new node.
+        place: dict[str, Any] = {"label_selector": {"ray.io/node-id": node}} if node else {"num_gpus": self.gpus}
+        handle = ray.start(_Worker, self.environment, num_cpus=0, max_concurrency=2, **place)
+        actor = _Actor(handle, ray.session(), self.gpus, node, ray.as_future(handle.ready.remote()))
+        actor.ready.add_done_callback(actor.touch)
+        pool.actors.append(actor)
 
     def _threads(self, actor: _Actor, team: Sequence[_Actor]) -> int:
+        nodes = self.capacity.fitting(self.request)
         if self.gpus:
-            shares = [found.get("CPU", 1) * self.gpus / found["GPU"] for found in self.nodes.values()]
+            shares = [found.get("CPU", 1) * self.gpus / found["GPU"] for found in nodes.values()]
         else:
             sharing = min(self.jobs, sum(other.node == actor.node for other in team))
-            shares = [self.nodes.get(actor.node or "", {}).get("CPU", 1) / sharing]
+            shares = [nodes.get(actor.node or "", {}).get("CPU", 1) / sharing]
         return max(1, int(min(shares, default=1)))
 
     def submit(self, job: Job, waiting: int) -> Future[Any] | None:
@@ -210,48 +247,63 @@ class RayModel(Executor):
             call = actor.handle.run.remote(
                 self.spec, max(self.gpus, 1), self._threads(actor, team), self.stores, job.run
             )
-            future = ray.as_future(call)
+            future = ray.as_future(call, self.warn)
             future.add_done_callback(actor.touch)
             actor.jobs, actor.used = [*(each for each in actor.jobs if not each.done()), future], time.monotonic()
             return future
 
     def poll(self) -> None:
-        if self.watch() and not any(actor.ready.done() for actor in pool.actors):
-            log.info("Waiting for Ray to free or add a node with %s.", self.watch.request)
+        self.watch()
+        if any(actor.ready.done() for actor in pool.actors) or not self.capacity.fitting(self.request):
+            self.reminded = time.monotonic()
+        elif time.monotonic() - self.reminded > REMIND_SECONDS:
+            self.reminded = time.monotonic()
+            log.info("Waiting for other programs to free a node of this Ray cluster.")
 
     def close(self, running: Sequence[Future[Any]]) -> None:
+        self._demand_nodes(0)
         cut_short = {future for future in running if not future.done()}
         starting = self.gpus and ray.joined()  # a pending actor would make the autoscaler add a node
         pool.drop(lambda a: a.lost or bool(starting and not a.ready.done()) or bool(cut_short & set(a.jobs)))
 
 
-class RayTasks(Executor):
-    """One task per job, each declaring its memory."""
+class RayTasks(_RayExecutor):
+    """One task per job, each holding its memory. Tasks that wait are what makes an autoscaler add nodes."""
 
-    def __init__(self, jobs: Sequence[Job], workers: int | None, gpus: bool) -> None:
-        self.gpus, self.environment = int(gpus), ray.worker_environment()
-        request = {"CPU": 1.0, "memory": float(max(job.memory for job in jobs)), **({"GPU": 1.0} if gpus else {})}
-        self.watch = _Watch(request, "Use fewer trials, or add a larger node.")
+    def __init__(self, jobs: Sequence[Job], workers: int | None, gpus: bool, stores: Sequence[ShardWriter]) -> None:
+        super().__init__(workers, stores)
+        self.gpus, self.jobs = int(gpus), len(jobs)
+        self.request = {"CPU": 1.0, "memory": float(max(job.memory for job in jobs)), **({"GPU": 1.0} if gpus else {})}
+        self.watch = Watch(self.capacity, self.request, "Use fewer trials, or add a larger node.")
         if gpus:
             pool.drop(lambda actor: bool(actor.gpus) and not actor.load)
-        slots = sum(count * node.get("GPU" if gpus else "CPU", 0) for node, count in _kinds())
-        self.width = workers or int(min(2 * slots, 4096))
-        smallest = min((node["CPU"] for node in ray.nodes().values() if node.get("CPU")), default=1)
-        self.threads = 1 if gpus else max(1, int(min(smallest // min(self.width, len(jobs)), smallest)))
         self.running: dict[Future[Any], Any] = {}
+
+    def _width(self) -> int:
+        """How many tasks to have on Ray at once: two for each place, so that no worker waits for the driver."""
+        if not self.capacity.growth.knows_memory and not self.capacity.fitting(self.request):
+            return 1  # until there is a node to measure
+        return self.workers or min(2 * self.capacity.room("GPU" if self.gpus else "CPU", int), MOST_TASKS)
+
+    def _resources(self, job: Job, width: int) -> tuple[int, dict[str, Any]]:
+        """A task's threads, and what it asks of Ray."""
+        nodes = self.capacity.fitting(self.request).values()
+        smallest = int(min((node["CPU"] for node in nodes), default=1))
+        threads = 1 if self.gpus else max(1, smallest // min(width, self.jobs))
+        if self.capacity.growth.knows_memory or not job.memory:
+            return threads, {"num_cpus": threads, "memory": job.memory or None}
+        # The autoscaler would add no node for a task that names memory, so it holds that share of the CPUs instead.
+        share = max((math.ceil(node["CPU"] * job.memory / node["memory"]) for node in nodes), default=1)
+        return threads, {"num_cpus": max(threads, min(share, smallest))}
 
     def submit(self, job: Job, waiting: int) -> Future[Any] | None:
         self.running = {future: task for future, task in self.running.items() if not future.done()}
-        if len(self.running) >= self.width:
+        if len(self.running) >= (width := self._width()):
             return None
-        options: dict[str, Any] = {
-            "num_cpus": self.threads,
-            "num_gpus": self.gpus,
-            "memory": job.memory or None,
-            "max_retries": 0,
-        }
-        task = ray.start(_task, self.environment, self.threads, job.run, **options)
-        future = ray.as_future(task)
+        threads, resources = self._resources(job, width)
+        arguments = self.environment, threads, self.stores, job.run
+        task = ray.start(_task, *arguments, num_gpus=self.gpus, max_retries=0, **resources)
+        future = ray.as_future(task, self.warn)
         self.running[future] = task
         return future
 

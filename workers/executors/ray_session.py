@@ -12,12 +12,15 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import psutil
 
 from streambank.errors import StreambankError
 from streambank.workers.executors.scheduler import WorkerLost
+
+log = logging.getLogger("streambank")
 
 
 @dataclass
@@ -71,6 +74,14 @@ def joined() -> bool:
     return session() is not None and not is_private()
 
 
+def _is_inherited() -> bool:
+    """Whether Ray was started by a process that this one was forked from, and so has none of its threads here."""
+    if "ray" not in sys.modules or session() is None:
+        return False
+    listener = getattr(_ray()._private.worker.global_worker, "listener_thread", None)
+    return listener is not None and not listener.is_alive()
+
+
 def loopback_environment(home: str) -> dict[str, str]:
     """Variables under which Ray binds only loopback, sends no usage ping and probes no cloud metadata address."""
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -90,6 +101,11 @@ def connect(address: str | None) -> None:
     if address and address.startswith(("http", "ray://")):
         raise StreambankError(
             f"{address} is not a Ray head's host:port. To send work from afar, use: streambank submit"
+        )
+    if _is_inherited():
+        raise StreambankError(
+            "This process was forked from one that uses Ray, which does not survive a fork. "
+            'Start it with multiprocessing.get_context("spawn").'
         )
     if address and "ray" in sys.modules and is_private():
         _ray().shutdown()
@@ -143,13 +159,39 @@ def nodes() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in _ray().nodes() if node["Alive"]}
 
 
-def possible_nodes() -> list[tuple[dict[str, float], int]]:
-    """The kinds of node that the autoscaler may add, with the most of each."""
-    config = _ray()._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [
-        (dict(each.resources), each.max_count if each.max_count >= 0 else 1 << 20) for each in groups if each.max_count
-    ]
+def head() -> str:
+    """The head's node id; empty if no live node says that it is the head."""
+    return next((node for node, resources in nodes().items() if "node:__internal_head__" in resources), "")
+
+
+def _autoscaler_state() -> Any:
+    ray = _ray()
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    reply = ray._private.worker.global_worker.gcs_client.get_cluster_status()
+    return GetClusterStatusReply.FromString(reply).autoscaling_state
+
+
+def autoscaler_reports() -> bool:
+    """Whether an autoscaler sends its state to the head, as those of version 2 do."""
+    return bool(_autoscaler_state().ByteSize())
+
+
+def autoscaler_refuses_gpus() -> bool:
+    """Whether the autoscaler has found that it can't meet a waiting request for one GPU, and is starting no node."""
+    state = _autoscaler_state()
+    refused = any(dict(request.resources_bundle) == {"GPU": 1} for request in state.infeasible_resource_requests)
+    return refused and not state.pending_instances and not state.pending_instance_requests
+
+
+def demand_nodes(count: int) -> Any:
+    """Ask the autoscaler for this many nodes with CPUs in all, until `withdraw` or the end of this program."""
+    # A group that has been placed holds what it asked for, so it asks for a sliver.
+    return _ray().util.placement_group([{"CPU": 0.001}] * count, "STRICT_SPREAD")
+
+
+def withdraw(demand: Any) -> None:
+    _ray().util.remove_placement_group(demand)
 
 
 def start(target: Any, *args: Any, node: str | None = None, **options: Any) -> Any:
@@ -162,34 +204,59 @@ def start(target: Any, *args: Any, node: str | None = None, **options: Any) -> A
 
 
 @dataclass
-class Failure:
-    error: Exception
+class Outcome:
+    """A call's result or its error, and the level and text of each warning that its process has logged."""
+
+    result: Any
+    error: Exception | None
+    warnings: list[tuple[int, str]]
 
 
-def caught(call: Callable[..., Any], *args: Any) -> Any:
-    """A call's result or its error, as a value. Ray would wrap the error in a class of its own."""
+class _Warnings(logging.Handler):
+    """Keeps a worker's warnings, from any thread, until a call ends and takes them to the driver."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.kept: SimpleQueue[tuple[int, str]] = SimpleQueue()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.kept.put((record.levelno, record.getMessage()))
+
+    def take(self) -> list[tuple[int, str]]:
+        with self.lock or contextlib.nullcontext():
+            return [self.kept.get() for _ in range(self.kept.qsize())]
+
+
+_warnings = _Warnings()
+
+
+def caught(call: Callable[..., Any], *args: Any) -> Outcome:
+    """Runs on a worker. An error is sent as a value, since Ray would wrap it in a class of its own."""
+    log.addHandler(_warnings)
     try:
-        return call(*args)
+        return Outcome(call(*args), None, _warnings.take())
     except Exception as error:
         if not isinstance(error, StreambankError):
             error.add_note(f"On the worker:\n{traceback.format_exc()}")
-        return Failure(error)
+        return Outcome(None, error, _warnings.take())
 
 
-def as_future(reference: Any) -> Future[Any]:
-    """A future that raises the job's own error, or `WorkerLost`."""
+def as_future(reference: Any, warn: Callable[[int, str], None] = log.log) -> Future[Any]:
+    """A future of a call under `caught`. It raises the call's own error, or `WorkerLost`."""
     ray, outer = _ray(), Future[Any]()
 
-    def relay(inner: Future[Any]) -> None:
-        error = inner.exception()
-        if error is None and isinstance(inner.result(), Failure):
-            outer.set_exception(inner.result().error)
-        elif error is None:
-            outer.set_result(inner.result())
+    def relay(inner: Future[Outcome]) -> None:
+        if error := inner.exception():
+            kind = RuntimeError if isinstance(error, ray.exceptions.RayTaskError) else WorkerLost
+            outer.set_exception(kind(str(error)))
+            return
+        outcome = inner.result()
+        for level, message in outcome.warnings:
+            warn(level, message)
+        if outcome.error is None:
+            outer.set_result(outcome.result)
         else:
-            outer.set_exception(
-                (RuntimeError if isinstance(error, ray.exceptions.RayTaskError) else WorkerLost)(str(error))
-            )
+            outer.set_exception(outcome.error)
 
     reference.future().add_done_callback(relay)
     return outer

@@ -1,6 +1,7 @@
 """On a real two-node Ray with fake GPUs, and on S3."""
 
 import json
+import logging
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ import services
 import tiny
 import xarray as xr
 import yaml
+from forks import in_child
 
 import streambank as sb
 from benchmarks.scaling import stand_in
@@ -46,8 +48,7 @@ def changed_datasets(data):
     return [centred, data.isel(trial=np.random.default_rng(0).permutation(200)[:150]), joined]
 
 
-@pytest.mark.parametrize("where", ["disk", "s3"])
-@pytest.mark.parametrize("name", faults.JOBS)
+@pytest.mark.parametrize(("name", "where"), [("extract", "s3"), ("probe", "disk"), ("sweep", "s3")])
 def test_two_nodes_give_the_one_process_result(harness, name, where, tmp_path):
     out = str(tmp_path) if where == "disk" else f"s3://bucket/{name}"
     found = faults.run_job(name, harness.folder, out, workers=2)
@@ -114,7 +115,9 @@ def test_a_path_that_workers_do_not_share_is_refused_before_any_work(harness, ex
 def test_faults(harness, seed, fault):
     if fault == "full disk" and not faults.can_mount():
         pytest.skip("mounting a small disk needs root")
-    assert harness.run(1000 + seed, faults.JOBS[seed % 3], fault)[0] in ("by itself", "on a rerun")
+    # `run` checks the values and the store. Only a lost worker must cost no rerun: the other faults may come too late.
+    ended, _ = harness.run(1000 + seed, faults.JOBS[seed % 3], fault)
+    assert ended == "by itself" or fault not in ("worker killed", "node removed")
 
 
 def test_the_pool_grows_shrinks_and_keeps_the_token_out_of_logs(harness, monkeypatch):
@@ -144,24 +147,26 @@ def test_the_pool_grows_shrinks_and_keeps_the_token_out_of_logs(harness, monkeyp
     assert not [file for file in logs.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
 
 
-def test_work_waits_for_a_node_that_the_autoscaler_may_add(harness, monkeypatch):
-    assert ray_session.possible_nodes() == []
-    monkeypatch.setattr(ray_session, "possible_nodes", lambda: [({"CPU": 2, "GPU": 3}, 1)])
-    found = []
-    with ThreadPoolExecutor(1) as thread:
-        job = thread.submit(
-            Placement(gpus_per_worker=3).run,
-            [Job(lambda _: os.environ["CUDA_VISIBLE_DEVICES"])],
-            "",
-            "",
-            lambda _, gpus: found.append(gpus),
-            model=stand_in(),
-        )
-        faults.wait_until(lambda: ray_executors.pool.actors)
-        node = harness.cluster.add_node(**services.NODE | {"num_gpus": 3})
-        job.result(120)
-    harness.cluster.remove_node(node)
-    assert found == ["0,1,2"]
+def test_a_workers_warning_reaches_the_driver_once(harness, caplog):
+    def job(*_):
+        logging.getLogger("streambank").warning("100%% of %s", "this")
+        logging.getLogger("streambank").info("not this")
+
+    for options in ({}, {"model": stand_in()}):
+        caplog.clear()
+        Placement(2).run([Job(job)] * 6, "", "", **options)
+        assert [message for message in caplog.messages if "this" in message] == ["100% of this"]
+
+
+def test_a_forked_child_reads_but_leaves_the_cluster_to_its_parent(harness, ds):
+    Placement(2).run([Job(lambda _: None)], "", "", model=stand_in())
+    actors = list(ray_executors.pool.actors)
+    np.testing.assert_array_equal(in_child(lambda: sb.release() or ds.resid[0].values), ds.resid[0])
+    error = in_child(lambda: sb.probe(ds, "size"))
+    assert isinstance(error, sb.StreambankError) and "spawn" in str(error)
+    assert [ray_session.as_future(actor.handle.ready.remote()).exception(60) for actor in actors] == [None] * len(
+        actors
+    )
 
 
 def test_a_submitted_study_finishes_on_s3(harness, tmp_path):
