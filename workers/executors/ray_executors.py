@@ -159,11 +159,14 @@ class RayModel(_RayExecutor):
         self.spec, self.jobs = spec, jobs
         self.resized, self.reminded, self.failed_starts = -math.inf, time.monotonic(), 0
         self.demand: Any = None
-        self.demanded = 0
-        has_gpus = bool(self.capacity.fitting({"GPU": 1}))
-        # Where the node types are unknown, the only way to learn whether there are GPUs is to ask for one.
-        self.trying_gpus = not gpus and not has_gpus and self.capacity.growth.types is None
-        self._use(gpus or int(has_gpus or self.capacity.growth.may_add({"GPU": 1})))
+        self.demanded, self.trying_gpus = 0, False
+        if gpus or self.capacity.fitting({"GPU": 1}):
+            self._use(gpus or 1)
+        elif self.capacity.growth.types is None:  # only asking for a GPU tells, unless an earlier call has asked
+            self.trying_gpus = not any(actor.session == ray.session() and not actor.gpus for actor in pool.actors)
+            self._use(int(self.trying_gpus))
+        else:
+            self._use(int(self.capacity.growth.may_add({"GPU": 1})))
         pool.reap_when_idle()
 
     def _use(self, gpus: int) -> None:
@@ -197,7 +200,9 @@ class RayModel(_RayExecutor):
         jobs = waiting + sum(actor.load for actor in pool.actors)
         if self.gpus:
             room = self.capacity.room("GPU", lambda gpus: int(gpus) // self.gpus)
-            for _ in range(min(self.workers or room, jobs) - len(pool.actors)):
+            # A second trial request could be refused only for passing the cluster's maximum.
+            wanted = 1 if self.trying_gpus else min(self.workers or room, jobs)
+            for _ in range(wanted - len(pool.actors)):
                 self._start(None)
         else:
             self._fill_nodes(jobs)
