@@ -79,7 +79,7 @@ def _is_in_place(store: Store, job: int) -> bool:
 
 
 def commit(store: Store, batch: str, table: Callable[[], xr.Dataset]) -> None:
-    """Add the pending append to the store, with the whole new table, unless another program changes the plan first."""
+    """Add the pending append to the store, with the rest of its table, unless another program moves first."""
     plan = replace(store.plan.with_pending(), batches=[*store.plan.batches, batch])
     try:
         store.propose(with_table(store.files, plan, table()))

@@ -1,6 +1,5 @@
 """How tokenised rows lie in a store: its plan and its table, when it is begun and when it is appended to."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streambank.inputs.labels import join_labels, trial_labels
 from streambank.inputs.positions import LACKING
-from streambank.inputs.prompts import Prompts, token_rows
+from streambank.inputs.prompts import Prompts
 from streambank.models import layer_labels
 from streambank.store import geometry
 from streambank.store.datasets import dataset_of, lazy
@@ -22,7 +20,6 @@ from streambank.store.tables import SHARD_VALUES, with_table
 from streambank.workers.engine.runs import EMBED, common_prefix
 from streambank.workers.model.spec import ModelSpec
 
-log = logging.getLogger("streambank")
 JOB_TABLE = ["token_id", "token_index", "n_tokens"]  # what a job reads of the table
 
 
@@ -42,13 +39,7 @@ class NewTrials:
         return f"{digest([self.prompts.ids.tolist(), self.prompts.spans.tolist()])}-{digest(labels)}"
 
     def only(self, rows: np.ndarray) -> "NewTrials":
-        prompts = replace(
-            self.prompts,
-            tokens=[self.prompts.tokens[row] for row in rows],
-            spans=self.prompts.spans[rows],
-            labels={name: values[rows] for name, values in self.prompts.labels.items()},
-        )
-        return replace(self, prompts=prompts)
+        return replace(self, prompts=self.prompts.take(rows))
 
     def is_pending_in(self, store: Store) -> bool:
         """Whether the store's pending append computes these tokens. Labels join the store only when that ends."""
@@ -69,15 +60,13 @@ class NewTrials:
         return with_table(store.files, plan, xr.Dataset({name: table[name].variable for name in JOB_TABLE}))
 
     def table_after(self, store: Store) -> xr.Dataset:
-        """The store's whole table, once its pending append has added these trials."""
-        return self._with_places(self._after(store).table(self.spec, self.positions), store.plan.with_pending())
+        """The rest of the store's table, once its pending append has added these trials."""
+        table = self._after(store).table(self.spec, {})
+        return self._with_places(table, store.plan.with_pending()).drop_vars(JOB_TABLE, errors="ignore")
 
     def _after(self, store: Store) -> Prompts:
         """The store's prompts, followed by these."""
-        old, new = dataset_of(store), self.prompts
-        spans = np.concatenate([np.stack([old.span_start, old.span_stop], -1), new.spans])
-        labels = join_labels(trial_labels(old), new.labels, (old.sizes["trial"], len(new)))
-        return replace(new, tokens=token_rows(old) + new.tokens, spans=spans, labels=labels)
+        return Prompts.of(dataset_of(store)).join(self.prompts)
 
     def _planned(
         self, blank: Plan, prompts: Prompts, table: xr.Dataset, arrays: Mapping[str, ArraySpec] | None = None
@@ -85,8 +74,6 @@ class NewTrials:
         """The jobs of these trials, and the arrays grown by them. `prompts` and `table` have the earlier ones too."""
         lengths = self.prompts.lengths
         index = table.token_index.values[-len(lengths) :]
-        if lacking := int((index == LACKING).any(1).sum()):
-            log.warning(f"{lacking:,} of {len(lengths):,} trials lack a position; analyses will leave them out.")
         prefix = common_prefix(prompts.tokens) if len(prompts) > 1 else 0
         needed = lengths if self.shape.token_layers is not None else np.where(index == LACKING, 0, index).max(1) + 1
         work = np.maximum(needed - prefix, 1)

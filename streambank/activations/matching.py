@@ -1,7 +1,6 @@
 """Which rows a store already has. A row is its prompt's tokens and its labels, and repeats count."""
 
 import contextlib
-import json
 import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Mapping
@@ -12,6 +11,7 @@ import numpy as np
 from streambank.errors import DamagedStoreError, StreambankError, listing
 from streambank.inputs.prompts import Prompts
 from streambank.store.store import Store
+from streambank.values import cell_value
 
 log = logging.getLogger("streambank")
 Labels = Mapping[str, np.ndarray]
@@ -111,8 +111,5 @@ def _comparable(first: np.ndarray, second: np.ndarray) -> tuple[list[Any], list[
 
 
 def _spelled(value: Any) -> Any:
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            number = json.loads(value.lower())
-            value = number if isinstance(number, int | float) else value
-    return None if value == "" or value != value else value
+    value = cell_value(value) if isinstance(value, str) else value
+    return None if value != value else value

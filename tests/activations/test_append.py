@@ -71,6 +71,15 @@ def test_an_append_adds_what_the_store_lacks_counting_repeats(extract, ds, out):
     assert snapshot(out) == files
 
 
+def test_an_append_keeps_how_cells_were_typed(extract, model, tmp_path):
+    lines = ["question,answer,weight", *(f"red {i}?,blue,{i}.50" for i in range(6))]
+    for stop in (3, 7):
+        (tmp_path / "rows.csv").write_text("\n".join(lines[:stop]))
+        found = extract(tmp_path / "acts", tmp_path / "rows.csv", append=True)
+    expected = sb.tokenize(model, tmp_path / "rows.csv", template=tiny.TEMPLATE)
+    assert found.as_typed.values.tolist() == expected.as_typed.values.tolist()
+
+
 def test_rows_are_known_after_their_labels_change(extract, out):
     sb.add_labels(out, label=[7] * 20, extra=range(20), overwrite=True)
     assert extract(out, ROWS[:25], append=True).label.values.tolist() == [7] * 20 + [0, 1, 0, 1, 0]
