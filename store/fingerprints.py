@@ -28,8 +28,9 @@ def fingerprint(value: Any) -> str:
         content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         return digest([value.dtype.str, value.shape, xxhash.xxh3_64_hexdigest(content.data)])
     if dataclasses.is_dataclass(value):
-        fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
-        return fingerprint({field.name: each for field, each in fields if not _is_default(each, field.default)})
+        declared = {field.name: field for field in dataclasses.fields(value)}
+        held = sorted(vars(value).items())
+        return fingerprint({name: each for name, each in held if not _is_left_out(each, declared.get(name))})
     if isinstance(value, Mapping):
         return fingerprint([[str(key), each] for key, each in value.items()])
     if isinstance(value, set | frozenset):
@@ -39,5 +40,5 @@ def fingerprint(value: Any) -> str:
     return digest(value.item() if isinstance(value, np.generic) else value)
 
 
-def _is_default(value: Any, default: Any) -> bool:
-    return type(value) is type(default) and value == default
+def _is_left_out(value: Any, field: dataclasses.Field[Any] | None) -> bool:
+    return field is not None and (not field.compare or (type(value) is type(field.default) and value == field.default))

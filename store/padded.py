@@ -55,7 +55,7 @@ class PackedTokens:
     def content(self) -> str:
         return digest([[array.receipts for array in self.arrays.values()], self.starts.tolist()])
 
-    def of_rows(self, rows: slice) -> "PackedTokens":
+    def of_rows(self, rows: np.ndarray) -> "PackedTokens":
         return replace(self, starts=self.starts[rows], lengths=self.lengths[rows])
 
     def label(self, layer: Layer) -> Layer:

@@ -8,9 +8,9 @@ import streambank as sb
 
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
-    "store": {"store", "errors", "values"},
-    "analysis": {"analysis", "errors", "values"},
-    "workers": {"workers", "store", "errors", "values"},
+    "store": {"store", "errors", "layers", "values"},
+    "analysis": {"analysis", "errors", "layers", "values"},
+    "workers": {"workers", "store", "errors", "layers", "values"},
 }
 
 

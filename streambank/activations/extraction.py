@@ -9,24 +9,24 @@ from typing import Any, Unpack
 import numpy as np
 import xarray as xr
 
-from streambank.activations.layout import JOB_TABLE, NewTrials
+from streambank.activations.extractor import Extractor
+from streambank.activations.layout import NewTrials
 from streambank.activations.matching import require_same_rows, rows_lacking
 from streambank.activations.tokenizer_check import require_same_tokenizer, tokenizer_id
 from streambank.errors import DamagedStoreError, StreambankError, size_text
-from streambank.inputs.positions import PositionsLike, labelled
+from streambank.inputs.positions import PositionsLike, labelled_tokens
 from streambank.inputs.prompts import Prompting
-from streambank.models import layer_labels, model_attrs, open_model
+from streambank.interventions.edits.base import Fixed
+from streambank.interventions.grid import as_list
+from streambank.models import layer_labels, model_attrs, model_settings, open_model
 from streambank.options import JobOptions, takes_options
 from streambank.store import appends, geometry
-from streambank.store.damage import jobs_to_do
 from streambank.store.datasets import open_store
 from streambank.store.files import Location, files_at
 from streambank.store.plan import Plan
 from streambank.store.store import Store
-from streambank.workers.engine.runs import EMBED
 from streambank.workers.executors.placement import Placement
-from streambank.workers.executors.scheduler import Job
-from streambank.workers.jobs.extract import ExtractJob
+from streambank.workers.model.sites import EMBED
 from streambank.workers.model.spec import ModelSpec
 
 log = logging.getLogger("streambank")
@@ -42,6 +42,8 @@ def extract(
     positions: PositionsLike = ("tokens[-1]",),
     layers: Iterable[int | str] | int | str | None = None,
     all_tokens: bool = True,
+    edits: Fixed | Iterable[Fixed] | None = None,
+    allow_other_model: bool = False,
     append: bool = False,
     dry_run: bool = False,
     **options: Unpack[JobOptions],
@@ -49,35 +51,37 @@ def extract(
     """Store the residual stream at `positions` and, unless `all_tokens=False`, at every token.
 
     `model` is a hub name, a folder or a loaded model. Called again, it does only what is missing; `append=True` adds
-    the rows that the store lacks. `dry_run=True` writes nothing, and gives the trials with the estimate in `attrs`.
+    the rows that the store lacks. `edits` are held in every pass, and the store has what the next block receives.
+    `dry_run=True` writes nothing, and gives the trials with the estimate in `attrs`.
     """
-    placement, prompting, named = Placement.of(options), Prompting(options), labelled(positions)
+    placement, prompting, named = Placement.of(options), Prompting(options), labelled_tokens(positions)
     rows, store = prompting.read(rows), Store.find(out)
-    spec, words = open_model(model, options)
-    asked = (
-        range(spec.n_layers)
-        if layers is None
-        else layers
-        if isinstance(layers, Iterable) and not isinstance(layers, str)
-        else [layers]
-    )
-    numbers = sorted({spec.layer(layer) for layer in asked})
+    spec, words = open_model(model, options, out)
+    numbers = sorted({spec.site(layer).number for layer in as_list(range(spec.n_layers) if layers is None else layers)})
     if not numbers:
         raise StreambankError("`layers` is empty. Name at least one, or leave it out for all.")
     prompts = prompting.build(rows, words, spec)
+    extractor = Extractor(spec, placement, words, edits, allow_other_model)
+    edit_attrs: dict[str, Any] = {"edits": []}
+    if edits:
+        fixed, scope = extractor.plan_edits(prompts.table(spec, named).assign_attrs(prompting.attrs))
+        edit_attrs = {"edits": [each.record() for each in fixed], **scope.attrs}
     settings = {
-        **{name: getattr(spec, name) for name in ("revision", "dtype")},
+        "edits": edit_attrs["edits"],
+        **model_settings(spec),
         **{"positions": list(named.items()), "layers": numbers, "all_tokens": all_tokens},
         **prompting.settings(words),
     }
     attrs = model_attrs(spec) | {
         "tokenizer": words.source.name_or_path,
+        "vocabulary": words.vocabulary,
         "tokenizer_id": tokenizer_id(words),
         **prompting.attrs,
+        **edit_attrs,
         "positions": named,
         "versions": {name: version(name) for name in ("streambank", "torch", "transformers")},
     }
-    blocks = sum(layer != EMBED for layer in numbers)
+    blocks = sum(layer != EMBED.number for layer in numbers)
     shape = geometry.Shape(len(numbers), len(named), spec.hidden, blocks if all_tokens else None)
     trials, new = NewTrials(prompts, spec, named, shape), None
     if store:
@@ -94,9 +98,9 @@ def extract(
         )
     store = store or Store.create(out, *trials.begin(Plan("activations", settings, attrs, {}, [])))
     if new:
-        _append(store, new, placement)
+        _append(store, new, extractor)
     else:
-        run_extraction(store, spec, placement)
+        extractor.finish(store)
     return open_store(out)
 
 
@@ -139,23 +143,16 @@ def _announce(lengths: np.ndarray, shape: geometry.Shape, spec: ModelSpec, out: 
     return {"trials": len(lengths), "tokens": int(lengths.sum()), "estimated_bytes": needed}
 
 
-def run_extraction(store: Store, spec: ModelSpec, placement: Placement) -> None:
-    """Run the jobs that a store lacks, from its own plan, and finish it. A pending append stays as it is."""
-    numbers = jobs_to_do(store)
-    _run_jobs(store, store.plan, numbers, spec, placement)
-    store.finish()
-
-
-def _append(store: Store, new: NewTrials, placement: Placement) -> None:
+def _append(store: Store, new: NewTrials, extractor: Extractor) -> None:
     """Compute the trials beside the store, which stays finished, and then add them to it in one step."""
     count, batches = appends.trial_count(store), len(store.plan.batches)
-    run_extraction(store, new.spec, placement)  # which does nothing, unless files have been lost
+    extractor.finish(store)  # which does nothing, unless files have been lost
     begun = False
     while new.batch not in store.plan.batches[batches:]:  # each step may find that another program has moved first
         if new.is_pending_in(store):
             appends.require_trials(store, count)
             begun = True
-            _continue_append(store, new, placement)
+            _continue_append(store, new, extractor)
         elif begun:
             raise StreambankError(
                 f"Another append to {store.url} has replaced this one. Let it finish, then run this call again."
@@ -167,7 +164,7 @@ def _append(store: Store, new: NewTrials, placement: Placement) -> None:
     store.finish()
 
 
-def _continue_append(store: Store, new: NewTrials, placement: Placement) -> None:
+def _continue_append(store: Store, new: NewTrials, extractor: Extractor) -> None:
     generation = store.generation
     store.finish()
     numbers = appends.jobs_to_do(store)
@@ -177,21 +174,10 @@ def _continue_append(store: Store, new: NewTrials, placement: Placement) -> None
         appends.commit(store, new.batch, lambda: new.table_after(store))
         return
     try:
-        _run_jobs(store, store.plan.with_pending(), numbers, new.spec, placement)
+        extractor.run(
+            store, store.plan.with_pending(), numbers, lambda: new.after(store).table(new.spec, new.positions)
+        )
     except DamagedStoreError:
         if not store.refresh():  # an append that replaces this one deletes what its jobs read
             raise
     store.refresh()
-
-
-def _run_jobs(store: Store, plan: Plan, numbers: list[int], spec: ModelSpec, placement: Placement) -> None:
-    if not numbers:
-        return
-    table = {name: store.table_array(name, plan) for name in JOB_TABLE}
-    lengths, jobs = table["n_tokens"][:], []
-    for number in numbers:
-        job, writer = plan.jobs[number], store.writer_of(number)
-        trials = range(*job["trials"])
-        run = ExtractJob(number, trials, job["packed"], plan.settings["layers"], job["prefix"], writer, table)
-        jobs.append(Job(run, cost=int(lengths[trials].sum())))
-    placement.run(jobs, "extract", "tokens", model=spec, stores=[store.writer])

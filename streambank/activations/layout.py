@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from streambank.inputs.positions import LACKING
-from streambank.inputs.prompts import Prompts
+from streambank.inputs.tokenised import Prompts
 from streambank.models import layer_labels
 from streambank.store import geometry
 from streambank.store.datasets import dataset_of, lazy
@@ -17,7 +17,8 @@ from streambank.store.plan import Plan, digest
 from streambank.store.shards import ArraySpec
 from streambank.store.store import Store
 from streambank.store.tables import SHARD_VALUES, with_table
-from streambank.workers.engine.runs import EMBED, common_prefix
+from streambank.workers.engine.runs import common_prefix
+from streambank.workers.model.sites import EMBED
 from streambank.workers.model.spec import ModelSpec
 
 JOB_TABLE = ["token_id", "token_index", "n_tokens"]  # what a job reads of the table
@@ -54,17 +55,17 @@ class NewTrials:
 
     def pending(self, store: Store) -> Plan:
         """An append of these trials, with what its jobs read of the table in place."""
-        prompts = self._after(store)
+        prompts = self.after(store)
         table = prompts.table(self.spec, self.positions)
         plan = self._planned(store.plan.part(), prompts, table, store.plan.arrays)
         return with_table(store.files, plan, xr.Dataset({name: table[name].variable for name in JOB_TABLE}))
 
     def table_after(self, store: Store) -> xr.Dataset:
         """The rest of the store's table, once its pending append has added these trials."""
-        table = self._after(store).table(self.spec, {})
+        table = self.after(store).table(self.spec, {})
         return self._with_places(table, store.plan.with_pending()).drop_vars(JOB_TABLE, errors="ignore")
 
-    def _after(self, store: Store) -> Prompts:
+    def after(self, store: Store) -> Prompts:
         """The store's prompts, followed by these."""
         return Prompts.of(dataset_of(store)).join(self.prompts)
 
@@ -109,7 +110,7 @@ class _PackedIndex:
 
 def _packed_coords(starts: np.ndarray, lengths: np.ndarray, layers: Sequence[int]) -> dict[str, Any]:
     shape, content = (int(starts[-1] + lengths[-1]),), [starts.tolist(), lengths.tolist()]
-    coords: dict[str, Any] = {"tokens:layer": np.array([layer for layer in layers if layer != EMBED], np.int64)}
+    coords: dict[str, Any] = {"tokens:layer": np.array([layer for layer in layers if layer != EMBED.number], np.int64)}
     for name in ("packed_trial", "packed_token"):
         index = _PackedIndex(starts, lengths, name == "packed_trial", shape)
         coords[f"tokens:{name}"] = "tokens:packed", lazy(index, (SHARD_VALUES,), [name, content])

@@ -2,10 +2,10 @@
 
 from typing import Any, Unpack
 
-from streambank.activations.extraction import run_extraction
+from streambank.activations.extractor import Extractor
 from streambank.activations.labelling import fill_short_labels
 from streambank.errors import StreambankError
-from streambank.models import stored_model
+from streambank.models import model_settings, stored_model
 from streambank.options import PlacementOptions, takes_options
 from streambank.store.damage import find_damage, reopen_damaged
 from streambank.store.files import Location
@@ -31,17 +31,18 @@ def verify(
         return damage.files + short
     recompute = bool(damage.jobs) or len(store.committed()) < len(store.plan.jobs)
     spec = None
-    if recompute and store.plan.kind == "activations":
+    if recompute and store.plan.kind == "activations" and not store.plan.settings.get("edits"):
         spec = stored_model(store.attrs, model, store.attrs["dtype"], trust_remote_code)
+        store.plan.require_same(store.url, "activations", store.plan.settings | model_settings(spec))
     reopen_damaged(store, damage)
     store.restore_table()
     fill_short_labels(store)
     if spec:
-        run_extraction(store, spec, Placement.of(options))
+        Extractor(spec, Placement.of(options)).finish(store)
     elif recompute:
         raise StreambankError(
-            f"{store.url} is a {store.plan.kind} result, and its damaged jobs are now marked as not done. "
-            "Run the call that made it again, which recomputes only those."
+            f"{store.url} does not hold all that its jobs were given, such as the vectors of its edits. The damaged "
+            "ones are now marked as not done. Run the call that made it again, which recomputes only those."
         )
     store.finish()
     return damage.files + short

@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from streambank.errors import StreambankError
@@ -98,23 +97,6 @@ class Tokenizer:
             [AddedToken(a, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized) for a, _, t in tokens]
         )
         return backend, aliases, {backend.token_to_id(alias): i for alias, i, _ in tokens}
-
-    def first_token(self, text: str) -> int:
-        """The first token of text that continues a prompt: without the space that some tokenizers put at a start."""
-        for anchor in ("\n", "a:", ""):
-            head, whole = (self.backend.encode(each, add_special_tokens=False).ids for each in (anchor, anchor + text))
-            if whole[: len(head)] == head and len(whole) > len(head):
-                if whole[len(head)] == self.source.unk_token_id and self.source.unk_token not in text:
-                    break
-                return whole[len(head)]
-        raise StreambankError(f"The choice {text!r} has no first token in this model's vocabulary. Use other text.")
-
-    def containing(self, texts: Sequence[str]) -> np.ndarray:
-        """The ids of the tokens that hold any of these texts."""
-        pieces = self.backend.decode_batch(
-            [[i] for i in range(self.backend.get_vocab_size())], skip_special_tokens=False
-        )
-        return np.array([i for i, piece in enumerate(pieces) if any(text in piece for text in texts)], int)
 
 
 @lru_cache(maxsize=4)

@@ -1,7 +1,6 @@
 """Trials without a store, and what the results of generation and sweeps keep of their trials."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import xarray as xr
@@ -46,8 +45,8 @@ def trials_of(
     return table.assign_attrs(model_attrs(spec) | prompting.attrs | tokenizer)
 
 
-def carried(trials: xr.Dataset, taken: Iterable[str]) -> dict[str, Any]:
-    """The trials' ids and labels. A label whose name matches a pattern in `taken` gets the prefix `input_`."""
-    pattern, labels = re.compile("|".join(taken)), trial_labels(trials)
-    coords = {prefixed(k, labels) if pattern.fullmatch(k) else k: ("trial", v) for k, v in labels.items()}
+def carried(trials: xr.Dataset, is_taken: Callable[[str], bool]) -> dict[str, Any]:
+    """The trials' ids and labels. A label whose name is taken gets the prefix `input_`."""
+    labels = trial_labels(trials)
+    coords = {prefixed(k, labels) if is_taken(k) else k: ("trial", v) for k, v in labels.items()}
     return {"trial": trials.trial.values, "prompt_id": ("trial", trials.prompt_id.values), **coords}

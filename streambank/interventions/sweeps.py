@@ -2,192 +2,203 @@
 
 import logging
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from streambank.analysis.metrics import metrics
+from streambank.analysis.groups import Names, as_names, group_ids
+from streambank.analysis.metrics import is_result_name, metrics
 from streambank.analysis.sites import model_id, with_trial_dim
 from streambank.errors import StreambankError
-from streambank.inputs.positions import Layout
-from streambank.inputs.prompts import Prompting, require_fits, token_rows
+from streambank.inputs.prompts import Prompting
 from streambank.inputs.tokenizer import Tokenizer, tokenizer_for
-from streambank.inputs.trials import carried, trials_of
-from streambank.interventions.edits import Edit, Planned, Restore, Setting
-from streambank.interventions.generation import Completions
-from streambank.interventions.readout import ReadoutLike, read_choices
+from streambank.inputs.trials import carried, is_generation, trials_of
+from streambank.interventions.completions import Completions, sampling_of
+from streambank.interventions.edits.base import Fixed, Intervention, Planned, plan_fixed
+from streambank.interventions.grid import LayersLike, PositionsLike
+from streambank.interventions.plans import Variables, Work, choice_variables, results_of, shared_attrs
+from streambank.interventions.readouts.base import Measure, prepare_measures
+from streambank.interventions.readouts.choices import Coords, ReadoutLike, ValuesLike, prepare_choices
+from streambank.interventions.scope import Scope
 from streambank.interventions.sweep_jobs import SweepJobs
 from streambank.models import model_attrs, open_model, stored_model
-from streambank.options import (
-    JobOptions,
-    PromptOptions,
-    takes_options,
-)
+from streambank.options import JobOptions, PromptOptions, takes_options
 from streambank.store.files import Location
 from streambank.store.fingerprints import fingerprint
+from streambank.store.plan import digest
+from streambank.values import leading_number
 from streambank.workers.executors.placement import Placement
-from streambank.workers.jobs.results import Results
 from streambank.workers.model.spec import ModelSpec
 
 log = logging.getLogger("streambank")
-_MEASURES = "logits|top_token|choice_prob|generated|completion|number|mean_number|logit_diff|(top_|expected_)confidence"
-_OUR_NAMES = [
-    rf"(null_|clean_|corrupt_)?({_MEASURES}|(top_token_)?change_rate|unparsed_rate)(_change|_recovery)?(_se|_floor)?",
-    "n|value|noise_floor|overlap|donor|donor_prompt_id|choice_token|choice_text",
-]
-_NUMBER = re.compile(r"\s*(-?\d+(?:\.\d+)?)")
+LITTLE_PROBABILITY = 0.05  # on the choices; below it the model is mostly saying something else
 
 
 @takes_options
 def sweep(
     trials: Any,
-    edit: Edit,
+    edit: Intervention,
     *,
-    layers: Any = None,
-    positions: Any = None,
+    layers: LayersLike = None,
+    positions: PositionsLike = None,
+    edits: Fixed | Iterable[Fixed] | None = None,
     readout: ReadoutLike = None,
-    values: Any = None,
+    values: ValuesLike = None,
+    correct: str | None = None,
+    whole: bool = False,
+    measure: Mapping[str, Measure] | None = None,
+    groups: Names = None,
     generate: int = 0,
     stop: str | Sequence[str] | None = None,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    samples: int = 1,
+    seed: int = 0,
     out: Location | None = None,
     model: Any = None,
+    allow_other_model: bool = False,
     dry_run: bool = False,
     **options: Unpack[JobOptions],
 ) -> xr.Dataset:
-    """Make an edit at each layer and position, in each trial, and read the next token's logits.
+    """Make an edit at each layer and position, in each trial, and read what it changes.
 
-    `trials` is a selection from a store, or rows with `model` and `template`. `values` gives each choice of `readout`
-    a number, for the confidence metrics. `generate` continues greedily for that many tokens. With `out`, results are
-    stored as they finish, and the same call resumes. `dry_run=True` checks everything and gives the cost in `attrs`.
+    `trials` is a selection from a store or a generation, or rows with `model` and `template`. `edits` are held in every
+    pass, the clean one too. `readout` has the choices to score, `measure` other readouts, and `generate` continues for
+    that many tokens. `groups` names trials that count as one in errors. With `out`, results are stored as they finish,
+    and the same call resumes. `dry_run=True` checks everything and gives the cost in `attrs`.
     """
-    placement = Placement.of(options)
-    if not isinstance(edit, Edit):
-        raise StreambankError("`edit` must be an sb.Steer, sb.Replace, sb.Restore or sb.Knockout.")
-    if readout is None and (not generate or values is not None):
-        raise StreambankError("There is nothing to read. Give readout=[...] (which `values` needs), or generate=N.")
-    if isinstance(trials, xr.Dataset):
-        if any(options.get(name) is not None for name in ("revision", *PromptOptions.__annotations__)):
-            raise StreambankError("These trials already have their template, bos and revision. Leave those out.")
-        trials, spec, words = _with_model(
-            trials, model, options.get("dtype"), options.get("tokenizer"), options.get("trust_remote_code", False)
-        )
-    elif model is None:
-        raise StreambankError("A sweep from rows needs model= and template=.")
-    else:
-        prompting = Prompting(options)
-        rows = prompting.read(trials)
-        spec, words = open_model(model, options)
-        trials = trials_of(rows, prompting, spec, words)
-    prompts, layout = token_rows(trials), Layout.of(trials)
-    require_fits(int(layout.lengths.argmax()), prompts[layout.lengths.argmax()], spec, generate)
-    prompting = Prompting.recorded(trials.attrs)
-    planned = edit.plan(
-        Setting(
-            spec,
-            trials,
-            layout,
-            layers,
-            positions,
-            lambda rows: trials_of(prompting.read(rows), prompting, spec, words),
-        )
-    )
-    if not (planned.present.any() if planned.positions and planned.positions.each else planned.present.all(1).any()):
+    placement, sampling = Placement.of(options), sampling_of(temperature, top_p, samples, seed)
+    if not isinstance(edit, Intervention):
+        raise StreambankError("`edit` must be an edit, such as sb.Steer(vectors). Those fixed with .at() go in edits=.")
+    if readout is None and not generate and not measure:
+        raise StreambankError("There is nothing to read. Give readout=[...], measure={...} or generate=N.")
+    if sampling and not generate:
+        raise StreambankError("Sampling applies to generated tokens. Give generate=N too.")
+    scope = Scope(*_model_and_trials(trials, model, options, out), allow_other_model, has_edits=bool(edits))
+    fixed, swept = plan_fixed(edits, scope), Planned.of(edit, scope, edit.grid(scope, layers, positions, False))
+    present = swept.placed.present
+    if not (present.any() if swept.grid.positions.is_each else present.all(1).any()):
         raise StreambankError("No trial has all of these positions, so they can't be compared. Sweep fewer at a time.")
-    choices, coords = read_choices(readout, values, trials, words)
-    completions = Completions(spec, words, generate, stop) if generate else None
-    table = _table(trials, planned, coords | ({"step": np.arange(generate)} if generate else {}))
-    table.attrs = model_attrs(spec) | {
-        "edit": type(edit).__name__,
-        "overlap": int(table.overlap.sum()),
-        **planned.attrs,
-    }
-    variables = _variables(table, isinstance(edit, Restore))
-    jobs = SweepJobs(planned, prompts, choices, spec.n_layers, completions.decoding if completions else None)
+    choices, coords = prepare_choices(scope, readout, whole, values, correct)
+    measures = prepare_measures(measure, scope)
+    completions = Completions(scope.spec, scope.tokenizer, generate, stop, sampling) if generate else None
+    work = Work.of(scope, samples, [choices, *measures], completions.decoding if completions else None, fixed, swept)
+    table = _table(scope, swept, coords | ({"step": np.arange(generate)} if generate else {}), measures)
+    settings = _settings(table, swept, completions) | {"measure": list(measure or ()) or None}
+    settings |= {"groups": None if groups is None else as_names(groups), "correct": correct}
+    table = table.assign_coords(group_id=("trial", group_ids(scope.trials, groups)))
+    table = table.assign_attrs(shared_attrs(scope, fixed, choices))
+    if samples > 1:
+        table = table.isel(trial=work.rows).assign_coords(sample=("trial", np.arange(len(work.rows)) % samples))
+    read: Variables = choice_variables(choices) | {each.name: ([], "float32") for each in measures}
+    variables = _variables(swept, read | ({"generated": (["step"], "int32")} if generate else {}))
+    jobs = SweepJobs(work, swept, scope.spec.n_layers)
     values_per_trial = sum(math.prod(table.sizes[dim] for dim in dims[1:]) for dims, _ in variables.values())
     if dry_run:
-        return table.assign_attrs(
-            passes=jobs.passes, tokens=jobs.cost, estimated_bytes=4 * values_per_trial * len(prompts)
-        )
+        size = 4 * values_per_trial * len(work.rows)
+        return table.assign_attrs(passes=jobs.passes, tokens=jobs.cost, estimated_bytes=size)
 
     def summary(result: xr.Dataset) -> xr.Dataset:
         texts = _read_generated(result, completions) if completions else {}
         return metrics(result.assign(texts)).assign(texts)
 
-    results = Results(
-        "sweep", _settings(table, planned, completions), table, variables, jobs.block(values_per_trial), planned.reads
-    )
-    return results.compute(jobs.at, placement, out, "tokens", model=spec, summary=summary)
+    block = jobs.block(values_per_trial)
+    results = results_of("sweep", scope, settings, table, variables, block, work, [*fixed, swept])
+    result = results.compute(jobs.at, placement, out, "tokens", model=scope.spec, summary=summary)
+    if choices and (share := float(result.clean_choice_prob.mean())) < LITTLE_PROBABILITY:
+        log.info("Only %.2g%% of the clean pass's probability falls on the choices.", 100 * share)
+    return result
 
 
-def _with_model(
-    trials: xr.Dataset, model: Any, dtype: Any, tokenizer: Any, trust_remote_code: bool
-) -> tuple[xr.Dataset, ModelSpec, Tokenizer]:
-    if "token_id" not in trials or "revision" not in trials.attrs:
+def _model_and_trials(
+    given: Any, model: Any, options: Mapping[str, Any], out: Location | None
+) -> tuple[ModelSpec, Tokenizer, xr.Dataset]:
+    if not isinstance(given, xr.Dataset):
+        if model is None:
+            raise StreambankError("A sweep from rows needs model= and template=.")
+        prompting = Prompting(options)
+        rows = prompting.read(given)
+        spec, tokenizer = open_model(model, options, out)
+        return spec, tokenizer, trials_of(rows, prompting, spec, tokenizer)
+    if unused := [name for name in ("revision", *PromptOptions.__annotations__) if options.get(name) is not None]:
+        raise StreambankError(f"These trials already have their tokens and their model. Leave `{unused[0]}` out.")
+    if "token_id" not in given or "revision" not in given.attrs:
         raise StreambankError("This dataset has lost its tokens or its attributes. Give a selection from sb.open.")
-    spec, trials = stored_model(trials.attrs, model, dtype, trust_remote_code), with_trial_dim(trials)
-    if model_id(trials) != spec.id:
+    spec = stored_model(given.attrs, model, options.get("dtype"), options.get("trust_remote_code", False))
+    trials, named = with_trial_dim(given), options.get("tokenizer")
+    if model_id(trials) != digest(trials.attrs["revision"]):
         raise StreambankError(
             "These trials are not from the model that their attributes name. Sweep one store at a time."
         )
-    if tokenizer is None and model is None and trials.attrs.get("tokenizer") != trials.attrs["model"]:
-        tokenizer = trials.attrs.get("tokenizer")
-    return trials, spec, tokenizer_for(spec, tokenizer)
+    if named is None and model is None and trials.attrs.get("tokenizer") != trials.attrs["model"]:
+        named = trials.attrs.get("tokenizer")
+    tokenizer = tokenizer_for(spec, named)
+    if is_generation(trials):
+        prompting = Prompting({})
+        trials = trials_of(prompting.read(trials), prompting, spec, tokenizer).assign_coords(trial=trials.trial.values)
+    return spec, tokenizer, trials
 
 
-def _settings(table: xr.Dataset, planned: Planned, completions: Completions | None) -> dict[str, Any]:
-    """What must be equal for a stored sweep to be resumed."""
-    positions = planned.positions
+def _table(scope: Scope, swept: Planned, read: Coords, measures: Sequence[Measure]) -> xr.Dataset:
+    about, count, names = swept.about, scope.trials.sizes["trial"], [each.name for each in measures]
+    overlap = np.zeros(count, bool) | (False if about.overlap is None else about.overlap)
+    if overlap.any():
+        log.warning(
+            "%d of the swept trials also built the edit's vectors or means; `overlap` marks them.", overlap.sum()
+        )
+    taken = {*about.axes, "sample"}
+    coords = {
+        **carried(scope.trials, lambda name: name in taken or is_result_name(name, names)),
+        "layer": swept.grid.layers.labels,
+        **read,
+        **about.axes,
+        **about.coords,
+        "overlap": ("trial", overlap),
+        **({"position": swept.grid.positions.labels} if swept.grid.positions.is_dimension else {}),
+    }
+    attrs = {"edit": swept.name, "overlap": "unknown" if about.overlap is None else int(overlap.sum()), **about.attrs}
+    return xr.Dataset(coords=coords, attrs=model_attrs(scope.spec) | attrs)
+
+
+def _settings(table: xr.Dataset, swept: Planned, completions: Completions | None) -> dict[str, object]:
+    """What a refusal to resume can name. Results that don't record their whole work are judged by these alone."""
+    layers, positions = swept.grid.layers, swept.grid.positions
+    per_trial = [coord.values for coord in table.coords.values() if coord.dims == ("trial",)]
     return {
-        **{name: table.attrs[name] for name in ("edit", "revision", "dtype")},
-        **planned.settings,
-        "trials": fingerprint([coord.values for coord in table.coords.values() if coord.dims == ("trial",)]),
-        "layers": [planned.layers.labels.tolist(), planned.layers.groups],
-        "positions": [positions.labels.tolist(), fingerprint(positions.ranges)] if positions else None,
+        "edit": swept.name,
+        **swept.about.settings,
+        "trials": fingerprint(per_trial),
+        "layers": [layers.labels.tolist(), [[site.number for site in group] for group in layers.groups]],
+        "positions": [positions.labels.tolist(), fingerprint(positions.ranges)] if positions.is_dimension else None,
         "readout": fingerprint([table[name].values for name in ("choice", "choice_token", "value") if name in table]),
         "generation": completions.settings if completions else None,
     }
 
 
-def _table(trials: xr.Dataset, planned: Planned, coords: dict[str, Any]) -> xr.Dataset:
-    built_from = set(planned.built_from)
-    overlap = np.array([prompt in built_from for prompt in trials.prompt_id.values])
-    if overlap.any():
-        log.warning(
-            "%d of the swept trials also built the edit's vectors or means; `overlap` marks them.", overlap.sum()
-        )
-    coords = {
-        **carried(trials, _OUR_NAMES),
-        "layer": planned.layers.labels,
-        **coords,
-        **planned.coords,
-        "overlap": ("trial", overlap),
-    }
-    return xr.Dataset(coords=coords | ({"position": planned.positions.labels} if planned.positions else {}))
-
-
-def _variables(table: xr.Dataset, corrupts: bool) -> dict[str, tuple[Sequence[str], str]]:
-    passes = {"": ["trial", "layer", "position", "strength"], "null_": ["trial", "position"], "clean_": ["trial"]}
-    read: dict[str, tuple[list[str], str]] = {"top_token": ([], "int32")}
-    read |= {"logits": (["choice"], "float32"), "choice_prob": ([], "float32")} if "choice" in table.dims else {}
-    read |= {"generated": (["step"], "int32")} if "step" in table.dims else {}
+def _variables(swept: Planned, read: Variables) -> Variables:
+    """Each readout's variables, for each kind of pass."""
+    position = ["position"] if swept.grid.positions.is_dimension else []
+    passes = {"": ["trial", "layer", *position, *swept.about.axes], "null_": ["trial", *position], "clean_": ["trial"]}
+    if swept.placed.intervention.corrupts:
+        passes["corrupt_"] = ["trial"]
+    every: Variables = {"top_token": ([], "int32"), **read}
     return {
-        prefix + name: ([dim for dim in dims if dim in table.dims] + last, dtype)
-        for prefix, dims in (passes | ({"corrupt_": ["trial"]} if corrupts else {})).items()
-        for name, (last, dtype) in read.items()
+        prefix + name: ([*dims, *own], dtype) for prefix, dims in passes.items() for name, (own, dtype) in every.items()
     }
 
 
-def _read_generated(result: xr.Dataset, completions: Completions) -> dict[str, Any]:
+def _read_generated(result: xr.Dataset, completions: Completions) -> dict[str, xr.Variable]:
     """Each generated text, and the number that it starts with; NaN if it starts with none."""
     found = {}
-    for name in [str(name) for name in result.data_vars if str(name).endswith("generated")]:
-        tokens = result[name].values
+    for name in [str(name) for name in result.data_vars if "step" in result[name].dims]:
+        tokens, dims = result[name].values, result[name].dims[:-1]
         distinct, which = np.unique(tokens.reshape(-1, tokens.shape[-1]), axis=0, return_inverse=True)
         texts = [completions.read(row)[0] for row in distinct]
-        numbers = [float(match[1]) if (match := _NUMBER.match(text)) else np.nan for text in texts]
-        for label, values in (("completion", np.array(texts, object)), ("number", np.array(numbers))):
-            found[name.replace("generated", label)] = result[name].dims[:-1], values[which.reshape(tokens.shape[:-1])]
+        for label, values in (
+            ("completion", np.array(texts, object)),
+            ("number", np.array(list(map(leading_number, texts)))),
+        ):
+            found[name.replace("generated", label)] = xr.Variable(dims, values[which.reshape(tokens.shape[:-1])])
     return found

@@ -12,6 +12,8 @@ import streambank as sb
 from streambank.analysis.probing.grid import ProbeGrid
 from streambank.errors import StreambankError, listing
 from streambank.interventions.grid import as_list
+from streambank.interventions.registry import VectorKeys
+from streambank.options import ClusterOptions, JobOptions, PlacementOptions, pick
 from streambank.store.datasets import lazy
 from streambank.studies.outputs import Outputs
 from streambank.studies.schema import Probe, StudyFile, Sweep, beside, read_study
@@ -22,24 +24,28 @@ def run_study(
     path: Path, *, dry_run: bool = False, workers: int | None = None, address: str | None = None
 ) -> dict[str, Any]:
     study = read_study(path)
-    rows = sb.read_rows(beside(path, study.data.source), **study.data.model_dump(exclude={"source"}))
+    rows = sb.read_rows(
+        beside(path, study.data.source), needs=study.columns, **study.data.model_dump(exclude={"source"})
+    )
     out = Outputs(study.out if "://" in study.out else path.parent / Path(study.out).expanduser())
-    place: dict[str, Any] = {"workers": workers or study.workers, "address": address}
-    options = {**place, **study.model_dump(include={"dtype", "revision", "trust_remote_code", "gpus_per_worker"})}
+    given = {name: getattr(study, name) for name in study.model_fields_set}
+    options: dict[str, Any] = pick(given, JobOptions) | {"workers": workers or study.workers, "address": address}
     model = beside(path, study.model)
     if study.confidence:
         return sb.confidence_study(
             model, rows, out=out.url, dry_run=dry_run, **study.confidence.model_dump(), **options
         )
-    options |= {"template": study.template, "out": out.path("activations.zarr"), **study.extract.model_dump()}
+    no_store = _Sections(path, study, None, options, dry_run)
+    options |= study.extract.model_dump(exclude={"edits"}, exclude_none=True)
+    options |= {"out": out.path("activations.zarr"), "edits": [each.fixed(no_store) for each in study.extract.edits]}
     planned = sb.extract(model, rows, dry_run=True, **options)
     found = {key: planned.attrs[key] for key in ("trials", "tokens", "estimated_bytes")}
-    found |= _Steps(study, _with_blank_activations(planned), place).check()
+    found |= _Sections(path, study, _with_blank_activations(planned), options, dry_run=True).check()
     if dry_run:
         return found
-    steps = _Steps(study, sb.extract(model, rows, **options), place)
+    sections = _Sections(path, study, sb.extract(model, rows, **options), options, dry_run=False)
     made = {"activations": out.path("activations.zarr")}
-    for name, run in steps.all().items():
+    for name, run in sections.all().items():
         made[name] = out.path(f"{name}.zarr")
         result = run(out=made[name])
         out.table(f"{name}.csv", result)
@@ -51,76 +57,99 @@ def _with_blank_activations(trials: xr.Dataset) -> xr.Dataset:
     """The store as it will be, so that every section can be checked before any work."""
     shape = (*(trials.sizes[dim] for dim in ("trial", "layer", "position")), trials.attrs["hidden"])
     blank = lazy(np.broadcast_to(np.float32(0), shape), shape, shape)
-    return trials.assign(resid=(("trial", "layer", "position", "hidden"), blank))
+    return trials.assign(resid=(("trial", "layer", "position", "hidden"), blank)).assign_attrs(edits=[])
 
 
-class _Steps:
-    def __init__(self, study: StudyFile, data: xr.Dataset, place: dict[str, Any]) -> None:
-        self.study, self.data, self.place = study, data, place
+class _Sections:
+    """A study's probes and sweeps on its store, or in a dry run on blank activations. Its edits refer to it."""
+
+    def __init__(
+        self, path: Path, study: StudyFile, data: xr.Dataset | None, options: dict[str, Any], dry_run: bool
+    ) -> None:
+        self.path, self.study, self.data, self.dry_run = path, study, data, dry_run
+        self.place, self.options = pick(options, ClusterOptions), options
+        self.swept = xr.Dataset()
         self.rows: dict[str, np.ndarray] = {}
         for name, selection in study.selections.items():
-            self.rows[name] = selection.rows(name, data, self.rows)
+            if data is not None:
+                self.rows[name] = selection.rows(name, data, self.rows)
 
-    def trials(self, name: str | None) -> xr.Dataset:
+    def _selected(self, name: str | None) -> xr.Dataset:
+        if self.data is None:
+            raise StreambankError("The edits of `extract` come before any activations. Give their vectors as a `file`.")
         if name is not None and name not in self.rows:
             raise StreambankError(
                 f"There is no selection {name!r}. Define it under `selections`, or use: {listing(self.rows)}."
             )
         return self.data if name is None else self.data.isel(trial=self.rows[name])
 
+    def trials(self, selection: str | None) -> xr.Dataset:
+        return self._selected(selection).drop_vars(["resid"] if self.dry_run else [])
+
+    def means(self, selection: str) -> xr.DataArray:
+        data = self._selected(selection)
+        return _stand_in(data) if self.dry_run else sb.mean_activations(data, **self.place)
+
+    def vectors(self, keys: VectorKeys) -> xr.DataArray:
+        if set(keys) == {"file"}:
+            return sb.load_vectors(beside(self.path, keys["file"]))
+        if "high" not in keys or "low" not in keys or "file" in keys:
+            raise StreambankError("Give vectors as the selections `high` and `low`, or as a `file` alone.")
+        high, low = self._selected(keys["high"]), self._selected(keys["low"])
+        if not self.dry_run:
+            more = {name: value for name, value in keys.items() if name not in ("high", "low")}
+            return sb.steering_vectors(high, low, **more, **self.place)  # type: ignore[arg-type]
+        is_control = np.arange(1 + keys.get("shuffles", 0)) > 0
+        with_controls = (
+            _stand_in(high).expand_dims(vector=len(is_control)).assign_coords(control=("vector", is_control))
+        )
+        return with_controls if is_control.any() else _stand_in(high)
+
+    def probe(self, name: str, layer: int | str, position: str) -> "sb.Probe | xr.DataArray":
+        """One of the study's probes, fitted on all its trials at one site."""
+        section = self.study.probes.get(name)
+        if section is None or not isinstance(section.target, str):
+            raise StreambankError(f"There is no probe {name!r} with one target. Define it under `probes`.")
+        data = select_sites(self._selected(section.trials), [layer], [position])
+        options = section.model_dump(include={"groups", "penalties", "seed", "keep_massive", "gpu"}, exclude_none=True)
+        kind = section.kind.get(section.target) if isinstance(section.kind, dict) else section.kind
+        return (
+            _stand_in(data) if self.dry_run else sb.fit_probe(data, section.target, kind=kind, **options, **self.place)
+        )
+
     def all(self) -> dict[str, Callable[..., xr.Dataset]]:
-        probes = {f"probe-{name}": partial(self.probe, section) for name, section in self.study.probes.items()}
-        return probes | {f"sweep-{name}": partial(self.sweep, section) for name, section in self.study.sweeps.items()}
+        probes = {f"probe-{name}": partial(self._probe, section) for name, section in self.study.probes.items()}
+        return probes | {f"sweep-{name}": partial(self._sweep, section) for name, section in self.study.sweeps.items()}
 
     def check(self) -> dict[str, Any]:
         found: dict[str, Any] = {"selections": {name: len(rows) for name, rows in self.rows.items()}}
         for name, run in self.all().items():
             try:
-                found[name] = {
-                    key: value for key, value in run(dry_run=True).attrs.items() if key in ("cells", "passes", "tokens")
-                }
+                found[name] = {key: value for key, value in run().attrs.items() if key in ("cells", "passes", "tokens")}
             except StreambankError as error:
                 raise StreambankError(f"In {name}: {error}") from None
         return found
 
-    def probe(self, section: Probe, out: str | None = None, dry_run: bool = False) -> xr.Dataset:
-        data = select_sites(self.trials(section.trials), section.layers, section.positions)
+    def _probe(self, section: Probe, out: str | None = None) -> xr.Dataset:
+        data = select_sites(self._selected(section.trials), section.layers, section.positions)
         options = section.model_dump(exclude={"target", "trials", "layers", "positions"}, exclude_none=True)
-        if not dry_run:
+        if not self.dry_run:
             return sb.probe(data, section.target, out=out, **options, **self.place)
         options |= {name: as_list(options[name]) for name in ("covariates", "groups") if name in options}
-        ProbeGrid(
-            data,
-            as_list(section.target),
-            **{key: value for key, value in options.items() if key not in ("shuffles", "gpu")},
-        )
+        design = {key: value for key, value in options.items() if key not in ("shuffles", "gpu", "keep_massive")}
+        ProbeGrid(data, as_list(section.target), **design)
         return xr.Dataset(attrs={"cells": data.sizes["layer"] * data.sizes["position"]})
 
-    def sweep(self, section: Sweep, out: str | None = None, dry_run: bool = False) -> xr.Dataset:
-        trials = self.trials(section.trials)
+    def _sweep(self, section: Sweep, out: str | None = None) -> xr.Dataset:
+        self.swept = self.trials(section.trials)
+        options = section.model_dump(exclude={"trials", "edits", "measure", *section.kinds})
+        options |= pick(self.options, PlacementOptions) | {"trust_remote_code": self.study.trust_remote_code}
+        edits = [each.fixed(self) for each in section.edits]
+        measure = {name: each.build(self) for name, each in section.measure.items()}
+        edit = section.build(self)
+        return sb.sweep(self.swept, edit, edits=edits, measure=measure, out=out, dry_run=self.dry_run, **options)
 
-        def summary(function: Callable[..., xr.DataArray], *names: str, **options: Any) -> xr.DataArray:
-            groups = [self.trials(name) for name in names]
-            return self.data.resid.isel(trial=0, drop=True) if dry_run else function(*groups, **options, **self.place)
 
-        edit: Any
-        if steer := section.steer:
-            edit = sb.Steer(
-                summary(sb.steering_vectors, steer.high, steer.low, scale=steer.scale),
-                steer.strength,
-                steer.during_generation,
-            )
-        elif section.replace and (donors := section.replace.donors):
-            pool = self.trials(donors.pool)
-            edit = sb.Replace(pool, sb.match_donors(trials, pool, **donors.model_dump(exclude={"pool"})))
-            if dry_run and self.study.extract.all_tokens:  # the tokens that it may need are not there yet
-                edit = sb.Replace(0)
-        elif replace := section.replace:
-            edit = sb.Replace(summary(sb.mean_activations, replace.means) if replace.means else replace.value)
-        elif restore := section.restore:
-            edit = sb.Restore(restore.span, self.trials(restore.calibration), restore.min_trials)
-        elif section.knockout:
-            edit = sb.Knockout(**section.knockout.model_dump())
-        options = section.model_dump(include={"layers", "positions", "readout", "values", "generate", "stop"})
-        options |= self.study.model_dump(include={"trust_remote_code", "gpus_per_worker"})
-        return sb.sweep(trials, edit, out=out, dry_run=dry_run, **options, **self.place)
+def _stand_in(data: xr.Dataset) -> xr.DataArray:
+    """Vectors of the right shape, for a dry run."""
+    return data.resid.isel(trial=0, drop=True) + 1

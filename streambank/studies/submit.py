@@ -50,9 +50,9 @@ def submit(path: Path, address: str | None) -> str:
     sent, data = study.model_dump(mode="json", exclude_unset=True, by_alias=True), Path(beside(path, study.data.source))
     with tempfile.TemporaryDirectory() as folder:
         if data.is_file() and data.stat().st_size <= MOST_UPLOAD_BYTES:
-            read_rows(data, **study.data.model_dump(exclude={"source"}))
-            sent["data"]["source"] = f"data{data.suffix}"
-            shutil.copy(data, f"{folder}/data{data.suffix}")
+            read_rows(data, needs=study.columns, **study.data.model_dump(exclude={"source"}))
+            sent["data"]["source"] = name = "data" + "".join(data.suffixes[-2:])
+            shutil.copy(data, f"{folder}/{name}")
         elif not os.path.isabs(study.data.source) and (data.is_file() or "/" not in study.data.source):
             raise StreambankError(
                 f"The data file {study.data.source} is missing, or over {MOST_UPLOAD_BYTES >> 20} MiB. "

@@ -161,21 +161,21 @@ def test_faulty_weights(extract, model, tmp_path, fault):
     assert not (tmp_path / "out" / "zarr.json").exists()
 
 
-@pytest.mark.parametrize("method", ["activations", "scores"])
+@pytest.mark.parametrize("method", ["extract", "sweep"])
 def test_batches_shrink_when_memory_runs_out(extract, ds, tmp_path, monkeypatch, method):
     def job():
-        if method == "activations":
+        if method == "extract":
             return extract(tmp_path).resid.values
         return sb.sweep(ds.isel(trial=slice(20)), sb.Replace(0), readout=tiny.CHOICES).logits.values
 
-    expected, real, room = ds.resid.values if method == "activations" else job(), getattr(PackedEngine, method), [150]
+    expected, real, room = ds.resid.values if method == "extract" else job(), PackedEngine.run, [150]
 
-    def tight(self, runs, *args):
+    def tight(self, runs, *args, **options):
         if sum(run.size for run in runs) > room[0]:
             raise torch.OutOfMemoryError
-        return real(self, runs, *args)
+        return real(self, runs, *args, **options)
 
-    monkeypatch.setattr(PackedEngine, method, tight)
+    monkeypatch.setattr(PackedEngine, "run", tight)
     np.testing.assert_allclose(job(), expected, atol=1e-4)
     room[0], tmp_path = 10, tmp_path.with_name(tmp_path.name + "-again")
     with pytest.raises(sb.StreambankError, match="Out of memory on one prompt"):

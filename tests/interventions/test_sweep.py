@@ -2,13 +2,12 @@ import numpy as np
 import pytest
 import reference as ref
 import tiny
-import torch
 import xarray as xr
 from stores import stop_after
 
 import streambank as sb
-from streambank.interventions import sweep_jobs
-from streambank.workers.engine import attention, runner
+from streambank.interventions import plans, sweep_jobs
+from streambank.workers.engine import attention, budget
 
 READ = {"readout": tiny.CHOICES}
 
@@ -39,7 +38,7 @@ def test_vectors_and_means(ds):
 def test_random_grids_equal_plain_hooks(models, seed, monkeypatch):
     """Long prompts with a shared prefix, every token in turn, and passes of any size."""
     draw, model = np.random.default_rng(seed), models(["llama", "gemma3", "gpt2", "gemma2"][seed])
-    monkeypatch.setattr(runner, "CPU_TOKENS", int(draw.choice([40, 300, 2000])))
+    monkeypatch.setattr(budget, "CPU_TOKENS", int(draw.choice([40, 300, 2000])))
     monkeypatch.setattr(attention, "FOLD_QUERIES", 30)
     sb.release()
     template, rows = "Say how sure you are. " * 10 + tiny.TEMPLATE, tiny.make_rows(5, seed)
@@ -211,7 +210,7 @@ def test_refusals(few, ds, vectors, extract, models, tmp_path):
     cases = [
         ("another model", sb.Steer(-2 * sb.mean_activations(other).sel(layer=1)), {}),
         ("another model", sb.Replace(other.resid.mean("trial")), {}),
-        ("different models", sb.Replace(other, range(12)), {}),
+        ("another model", sb.Replace(other, range(12)), {}),
         ("other weights", sb.Replace(0), {"model": models("qwen2")}),
         ("hidden=32", sb.Steer(np.ones(31)), {}),
         ("unnamed axes", sb.Steer(np.ones((4, 32))), {}),
@@ -224,7 +223,7 @@ def test_refusals(few, ds, vectors, extract, models, tmp_path):
         ("one donor for each", sb.Replace(ds, [1]), {}),
         ("no trial -1", sb.Replace(ds, [-1] * 12), {}),
         ("in its donor", sb.Replace(ds, range(1, 13)), {"positions": ["question"]}),
-        ("collide", sb.Replace(0), {"readout": [" red", " red river"]}),
+        ("collide", sb.Replace(0), {"readout": [" red", " red"]}),
         ("nothing to read", sb.Replace(0), {"readout": None}),
         ("Leave `positions` out", sb.Knockout("CC", "answer"), {"positions": ["CC"]}),
         ("Swap them", sb.Knockout("answer", "CC"), {}),
@@ -260,15 +259,15 @@ def test_restore_and_knockout_mean_the_span_when_a_position_has_its_name(few, mo
 
 
 def test_generation_continues_from_corrupt_and_knocked_out_prompts(few, model):
-    few, embedding = few.isel(trial=[0, 1, 2]), ref.load(model).get_input_embeddings()
+    few = few.isel(trial=[0, 1, 2])
     mended = sb.sweep(few, sb.Restore("answer[0]", few.isel(trial=[2])), layers=[2], positions=["FCC"], generate=3)
     cut = sb.sweep(few, sb.Knockout("later", "question", window=2), layers=[2], generate=3)
     for row in range(2):
         prompt, (colon,) = ref.ids_of(few, row), ref.span_of(few, row, "FCC")
-        other = embedding(torch.tensor(ref.ids_of(few, 2)[ref.span_of(few, 2, "answer")[0]])).detach()
+        other = [ref.ids_of(few, 2)[ref.span_of(few, 2, "answer")[0]]]
         mending = {
             "edits": {2: ref.put(colon, ref.run(model, prompt)[1][2][colon])},
-            "embedding": ref.put(ref.span_of(few, row, "answer")[0], other),
+            "embedding": ref.mean_embeddings(ref.span_of(few, row, "answer")[:1], [other], 1),
         }
         keys = ref.span_of(few, row, "question")
         cutting = {"cut": dict.fromkeys([1, 2], [(q, k) for q in range(keys[-1] + 1, len(prompt)) for k in keys])}
@@ -280,8 +279,8 @@ def test_generation_continues_from_corrupt_and_knocked_out_prompts(few, model):
 
 
 def test_jobs_are_spelled_out_only_as_they_start(ds, tmp_path, monkeypatch):
-    made, trial = [], sweep_jobs.Trial
-    monkeypatch.setattr(sweep_jobs, "Trial", lambda *parts: made.append(1) or trial(*parts))
+    made, trial = [], plans.Trial
+    monkeypatch.setattr(plans, "Trial", lambda *parts: made.append(1) or trial(*parts))
     stop_after(monkeypatch, 0)
     with pytest.raises(RuntimeError, match="killed"):
         sb.sweep(ds, sb.Replace(0), positions="each", out=tmp_path, **READ)

@@ -4,17 +4,23 @@ import contextlib
 from functools import cache
 
 import numpy as np
+import tiny
 import torch
 import transformers as hf
 
 
 @cache
 def load(name):
-    return hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32", attn_implementation="eager").eval()
+    loader = tiny.auto_class(hf.AutoConfig.from_pretrained(name))
+    return loader.from_pretrained(name, dtype="float32", attn_implementation="eager").eval()
 
 
 def blocks(model):
-    return next(child for child in model.get_decoder().children() if isinstance(child, torch.nn.ModuleList))
+    return next(each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
+
+
+def tables(model):
+    return [m for name, m in model.named_modules() if m is model.get_input_embeddings() or name.endswith("_per_layer")]
 
 
 def ids_of(dataset, row):
@@ -26,10 +32,11 @@ def span_of(dataset, row, name):
 
 
 @torch.no_grad()
-def run(name, ids, edits=None, embedding=None, cut=None):
-    """Last-token logits, and the residual stream by layer.
+def run(name, ids, edits=None, embedding=None, cut=None, rows=-1):
+    """The logits of `rows`, and the residual stream by layer.
 
-    `edits[layer]` and `embedding` change a (token, hidden) tensor in place; `cut[layer]` lists (query, key) edges.
+    `edits[layer]` changes a (token, hidden) tensor in place, and so does `embedding(table, tensor)` for each table of
+    tokens. `cut[layer]` lists (query, key) edges.
     """
     model, edits, resid = load(name), edits or {}, {}
 
@@ -53,10 +60,8 @@ def run(name, ids, edits=None, embedding=None, cut=None):
         return hook
 
     with contextlib.ExitStack() as hooks:
-        if embedding:
-            hooks.enter_context(
-                model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedding(out[0]))
-            )
+        for table in tables(model) if embedding else ():
+            hooks.enter_context(table.register_forward_hook(lambda table, _, out: embedding(table, out[0])))
         first = blocks(model)[0]
         hooks.enter_context(first.register_forward_pre_hook(lambda _, args: (visit("embed", args[0]), *args[1:])))
         for layer, block in enumerate(blocks(model)):
@@ -64,7 +69,7 @@ def run(name, ids, edits=None, embedding=None, cut=None):
             if layer in (cut or {}):
                 attention = next(m for m in block.children() if type(m).__name__.endswith("Attention"))
                 hooks.enter_context(attention.register_forward_pre_hook(mask(cut[layer]), with_kwargs=True))
-        return model(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy(), resid
+        return model(torch.tensor([ids]), use_cache=False).logits[0, rows].numpy(), resid
 
 
 def add(at, vector):
@@ -83,3 +88,15 @@ def put(at, values):
 
 def relative_error(found, expected):
     return float((np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max())
+
+
+def mean_embeddings(span, calibration, least):
+    """For `embedding=`: the span becomes the mean at each place, or over all places where under `least` reach it."""
+
+    def edit(table, hidden):
+        looked_up = [table.forward(torch.tensor(ids)) for ids in calibration]
+        for place, token in enumerate(span):
+            reaching = [each[place] for each in looked_up if len(each) > place]
+            hidden[token] = (torch.stack(reaching) if len(reaching) >= least else torch.cat(looked_up)).mean(0)
+
+    return edit

@@ -46,6 +46,30 @@ VISION = {
     "num_attention_heads": 2,
     "image_size": 28,
 }
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# Past this length, Phi-3 changes its rotary table and Llama 4 scales its queries. A test's prompts lie on both sides.
+SWITCH = 40
+LONGROPE = {
+    "original_max_position_embeddings": SWITCH,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 4.0, 6.0, 8.0]},
+}
+LLAMA4 = {
+    "head_dim": 8,
+    "intermediate_size_mlp": 48,
+    "floor_scale": SWITCH,
+    "attn_scale": 1.0,
+    "attention_chunk_size": 16,
+}
+GEMMA4 = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+
+
+def mistral3(**text):
+    vision = hf.PixtralVisionConfig(**VISION, patch_size=14)
+    return hf.Mistral3Config(text_config=hf.MistralConfig(**text), vision_config=vision, tie_word_embeddings=False)
+
+
+def auto_class(config):
+    return hf.AutoModelForImageTextToText if isinstance(config, hf.Mistral3Config) else hf.AutoModelForCausalLM
 
 
 def gemma3_multimodal(**text):
@@ -63,12 +87,20 @@ CONFIGS = {
     "qwen3": (hf.Qwen3Config, SHAPE | {"head_dim": 8}),
     "mistral": (hf.MistralConfig, SHAPE | {"sliding_window": 6}),
     "gpt-neox": (hf.GPTNeoXConfig, {k: v for k, v in SHAPE.items() if k != "num_key_value_heads"}),
-    # The fast path can't serve these two.
+    "mixtral": (hf.MixtralConfig, SHAPE | EXPERTS),
+    "gpt-oss": (hf.GptOssConfig, SHAPE | SLIDING | EXPERTS),  # attention sinks
+    "longrope": (hf.Phi3Config, SHAPE | LONGROPE),
+    "llama4": (hf.Llama4TextConfig, SHAPE | EXPERTS | LLAMA4),
+    "mistral3": (mistral3, SHAPE | {"head_dim": 8}),
+    "gemma4": (hf.Gemma4TextConfig, SHAPE | SLIDING | GEMMA4),
+    # The fast path can't serve these.
+    "gemma4-shared": (hf.Gemma4TextConfig, SHAPE | SLIDING | GEMMA4 | {"num_kv_shared_layers": 2}),
     "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 4, "n_head": 4, "initializer_range": 0.15}),
     "mamba": (hf.MambaConfig, {"hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}),
 }
 REAL = {"real-gpt2": "openai-community/gpt2", "real-smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-PLAIN = ["bloom", "mamba"]
+NO_KNOCKOUT = ["bloom", "mamba"]
+PLAIN = ["gemma4-shared", *NO_KNOCKOUT]
 
 
 def make_rows(count, seed=0):
@@ -100,6 +132,11 @@ def save_model(folder, name, seed=0, tokenizer=None, **changes):
     make, options = CONFIGS[name]
     ids = {"vocab_size": len(tokenizer) + 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     torch.manual_seed(seed)
-    hf.AutoModelForCausalLM.from_config(make(**options | ids | changes)).save_pretrained(folder)
+    config = make(**options | ids | changes)
+    model = auto_class(config).from_config(config)
+    for key, weight in model.named_parameters():
+        if "norm" in key or key.endswith("sinks"):  # they start as constants, which would hide a fault
+            weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

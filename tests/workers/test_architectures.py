@@ -106,18 +106,12 @@ def test_swap(case):
 def test_restore(case):
     edit = sb.Restore("answer", calibration=case.data, min_trials=case.data.sizes["trial"])
     result = case.sweep(edit, layers=["embed", 0, 2, -1], positions=["tokens[0]", "answer[-1]", "PANL", "CC"])
-    embedding = ref.load(case.name).get_input_embeddings()
     answers = [
         np.array(ref.ids_of(case.data, i))[ref.span_of(case.data, i, "answer")] for i in range(case.data.sizes["trial"])
     ]
-    answers = [embedding(torch.tensor(ids)).detach().numpy() for ids in answers]
     for row, ids in case.trials():
         span, clean = ref.span_of(case.data, row, "answer"), ref.run(case.name, ids)[1]
-        means = [
-            np.mean([a[i] for a in answers], 0) if all(len(a) > i for a in answers) else np.concatenate(answers).mean(0)
-            for i in range(len(span))
-        ]
-        corrupt = ref.put(span, np.stack(means))
+        corrupt = ref.mean_embeddings(span, answers, len(answers))
         case.check(result, row, {}, variable="corrupt_logits", embedding=corrupt)
         for layer, position in [
             ("embed", "answer[-1]"),
@@ -138,7 +132,7 @@ def test_restore(case):
 
 def test_knockout(case):
     windowed = sb.Knockout("CC", ["question", "FCC"], window=3)
-    if case.kind in tiny.PLAIN:
+    if case.kind in tiny.NO_KNOCKOUT:
         with pytest.raises(sb.StreambankError, match="Knockout needs"):
             case.sweep(windowed)
         return

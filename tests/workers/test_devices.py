@@ -1,6 +1,5 @@
 """Every job gives the CPU's result on one stand-in GPU, and on a model split over two."""
 
-import fake_gpu
 import numpy as np
 import pytest
 import reference as ref
@@ -9,6 +8,7 @@ import torch
 import transformers as hf
 
 import streambank as sb
+from benchmarks import fake_gpu
 from streambank.activations import probing as analyses
 from streambank.workers.executors.local_model import runner_of
 from streambank.workers.model.spec import resolve

@@ -1,26 +1,32 @@
 """Attention for runs packed into one sequence, each seeing its own tokens and those of its base.
 
-Only attention is padded. Runs that share most of their keys form a bundle, which gathers those keys once; bundles of
-about one size form a group, which is one batched call. The model's own mask rule decides what a token may see.
+The model's own mask rule decides what a token may see. Indices and masks go to the device once a pass; as runs join,
+each layer only takes a larger corner of them.
 """
 
-import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from streambank.errors import StreambankError
-from streambank.workers.engine.runs import Run, common_prefix
+from streambank.workers.engine.bundles import Bundle, bundle_runs, group_bundles
+from streambank.workers.engine.runs import Edit, Run
+from streambank.workers.model.devices import upload
+from streambank.workers.model.widening import is_emulated
 
-FOLD_QUERIES = 256
-KEY_STEP = 16  # attention kernels are up to half as fast on other numbers of keys
+FOLD_QUERIES = 256  # up to here, reading each key once is worth a mask that is repeated for the heads that share it
+KEY_STEP = 16  # CPU kernels are up to half as fast on other numbers of keys, and CUDA's copy such a mask to align it
+# Up to these numbers of keys, two matrix products beat a CPU's fused kernel, which has no fast bfloat16 path.
+PRODUCT_KEYS = {torch.bfloat16: 1024, torch.float16: 48, torch.float32: 48}
+STARVED = "This knockout leaves a token with nothing to attend to. Narrow `key`."
+_FILLER = np.iinfo(np.int32).max
 
 
 @dataclass(eq=False)
@@ -28,30 +34,126 @@ class Rule:
     """A model's mask function, carried to its attention layers in place of a mask."""
 
     function: Callable[..., Tensor]
+    causal_up_to: int = 0
 
     def allows(self, query: np.ndarray, key: np.ndarray, device: torch.device) -> Tensor:
         zero = torch.zeros((), dtype=torch.long, device=device)
-        return self.function(zero, zero, torch.as_tensor(query, device=device), torch.as_tensor(key, device=device))
+        return self.function(zero, zero, upload(query, device), upload(key, device))
 
     def is_causal(self, length: int, device: torch.device) -> bool:
-        seen = self.allows(np.array([[0], [length - 1]]), np.arange(length), device)
-        return bool(seen[1].all()) and not bool(seen[0, 1:].any())
+        if length > self.causal_up_to:
+            first, last = self.allows(np.array([[0], [length - 1]]), np.arange(length), device).cpu().numpy()
+            self.causal_up_to = length if last.all() and not first[1:].any() else self.causal_up_to
+        return length <= self.causal_up_to
 
 
-class _Bundle(NamedTuple):
-    queries: np.ndarray  # tokens of the pass; -1 is a filler
-    slots: np.ndarray
-    positions: np.ndarray
-    owners: np.ndarray
-    square: bool  # queries and keys line up, so a causal kernel needs no mask
+class _Form(NamedTuple):
+    """What decides the shape of a layer's masks."""
+
+    rule: Rule
+    device: torch.device
+    dtype: torch.dtype
+    sharing: int  # query heads for each key head
+    is_eager: bool  # the model's own attention function is needed, for soft-capping or sinks
 
 
-class _Call(NamedTuple):
+class _Corner(NamedTuple):
+    """The part of a group whose runs have joined the pass."""
+
+    shape: tuple[int, int, int]  # bundles, queries, keys
     queries: Tensor
     keys: Tensor
     targets: Tensor
-    mask: Tensor | None
-    folded: bool
+
+
+class AttentionPlan:
+    """How the tokens `wanted` of a pass attend; all, if None. Runs come in the order in which they join the pass."""
+
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        offsets: np.ndarray,
+        first_slot: int,
+        wanted: np.ndarray | None,
+        cuts: Mapping[Run, Sequence[Edit]],
+        on_gpu: bool,
+    ) -> None:
+        total, self.first_slot = int(offsets[-1]), first_slot
+        self.run_of = np.repeat(np.arange(len(runs)), np.diff(offsets))
+        self.position = np.arange(total) - (offsets[:-1] - [run.start for run in runs])[self.run_of]
+        self.row = np.arange(total) if wanted is None else np.full(total, _FILLER)
+        if wanted is not None:
+            self.row[wanted] = np.arange(len(wanted))
+        self.cuts = {i: cuts[run] for i, run in enumerate(runs) if run in cuts}
+        bundles, self.shared = bundle_runs(runs, offsets, self.row != _FILLER)
+        self.groups = [_Group(self, group) for group in group_bundles(bundles, on_gpu)]
+
+    def attend(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rule: Rule,
+        layer: int,
+        active: int,
+        options: Mapping[str, float | None],
+    ) -> Tensor:
+        """Queries (row, head, dim) over keys and values (slot, head, dim), for the pass's first `active` tokens."""
+        (rows, heads, _), (_, key_heads, width), device, dtype = q.shape, v.shape, q.device, q.dtype
+        is_eager = any(options.get(name) is not None for name in ("softcap", "s_aux"))
+        form = _Form(rule, device, torch.float32 if is_emulated(dtype, device) else dtype, heads // key_heads, is_eager)
+        out = q.new_empty((rows + 1, heads, width))  # fillers land in the extra row
+        for group in self.groups:
+            if (corner := group.corner(active, rows, device)) is None:
+                continue
+            mask, is_folded = group.mask(form, layer, corner)
+            keys = corner.keys
+            if mask is None and device.type != "cpu":  # flash attention takes no more keys than queries
+                keys = keys[:, : corner.shape[1]]
+            query, key, value = _gather(q, corner.queries), _gather(k, keys), _gather(v, keys)
+            if form.dtype != dtype:
+                query, key, value = query.float(), key.float(), value.float()
+            key, value = key.transpose(1, 2), value.transpose(1, 2)
+            if is_eager:
+                attention = sys.modules[type(module).__module__].eager_attention_forward
+                found = attention(module, query.transpose(1, 2), key, value, mask, **options)[0]
+            else:
+                found = (_folded if is_folded else _fused)(form, query, key, value, mask, options.get("scaling"))
+            out.index_copy_(0, corner.targets, found.reshape(-1, heads, width).to(dtype))
+        return out[:-1]
+
+
+def _gather(values: Tensor, index: Tensor) -> Tensor:
+    if index.is_cpu:  # the faster there, though it is three calls
+        return values.index_select(0, index.flatten()).unflatten(0, index.shape)
+    return values[index]
+
+
+def _fused(form: _Form, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    # Of the fast GPU kernels only flash attention shares keys among heads, and it takes no mask and no float32.
+    shares = form.device.type == "cpu" or (mask is None and form.dtype != torch.float32)
+    if form.sharing > 1 and not shares:
+        key, value = key.repeat_interleave(form.sharing, 1), value.repeat_interleave(form.sharing, 1)
+    is_causal, grouped = mask is None, form.sharing > 1 and shares
+    query = query.transpose(1, 2)
+    out = scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+    return out.transpose(1, 2)
+
+
+def _by_products(form: _Form, keys: int) -> bool:
+    return form.device.type == "cpu" and keys <= PRODUCT_KEYS[form.dtype]
+
+
+def _folded(form: _Form, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Attend with the heads that share keys laid along the query axis, so that each key is read once."""
+    query = query.unflatten(2, (-1, form.sharing)).transpose(1, 2).flatten(2, 3)
+    if mask is not None and _by_products(form, key.shape[2]):
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        out = torch.add(mask, query @ key.transpose(2, 3), alpha=scale).softmax(-1) @ value
+    else:
+        out = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    return out.unflatten(2, (-1, form.sharing)).transpose(1, 2)
 
 
 def _pad(rows: Sequence[np.ndarray], fill: int, step: int = 1) -> np.ndarray:
@@ -61,173 +163,113 @@ def _pad(rows: Sequence[np.ndarray], fill: int, step: int = 1) -> np.ndarray:
     return out
 
 
-def _extent(live: Any, step: int = 1) -> int:
-    return (int(np.flatnonzero(live)[-1]) // step + 1) * step
+def _extent(live: np.ndarray, step: int = 1) -> int:
+    return (int(np.flatnonzero(live.any(0))[-1]) // step + 1) * step
 
 
-class AttentionPlan:
-    """How the tokens `wanted` of a pass attend. Runs come in the order in which they join the pass."""
+class _Knockouts(NamedTuple):
+    """One knockout of each run of a group, at most."""
 
-    def __init__(self, runs: Sequence[Run], offsets: np.ndarray, first_slot: int, wanted: np.ndarray | None) -> None:
-        self.runs, self.first_slot = runs, first_slot
-        total = int(offsets[-1])
-        self.run_of = np.repeat(np.arange(len(runs)), np.diff(offsets))
-        self.position = np.arange(total) - (offsets[:-1] - [run.start for run in runs])[self.run_of]
-        self.row = np.arange(total) if wanted is None else np.full(total, -1)
-        if wanted is not None:
-            self.row[wanted] = np.arange(len(wanted))
-        self.shared = np.zeros(len(runs), np.int64)  # how many of its bundle's leading keys a run sees
-        sized = defaultdict(list)
-        for members in self._members():
-            bundle = self._bundle(members, offsets)
-            if len(bundle.queries):
-                size = [int(math.log(len(each) + 4, 1.25)) for each in (bundle.queries, bundle.slots)]
-                sized[bundle.square, *size].append(bundle)
-        self.groups = [_Group(self, bundles) for bundles in sized.values()]
-        self.cuts = [(i, run.cut) for i, run in enumerate(runs) if run.cut is not None]
-        self._calls: dict[tuple[Rule, torch.device], tuple[Any, list[_Call]]] = {}
-
-    def _members(self) -> list[list[int]]:
-        bundles: list[list[int]] = []
-        extra = 0
-        for i in sorted(range(len(self.runs)), key=lambda i: self.runs[i].family):
-            run = self.runs[i]
-            if bundles and run.start:
-                lead = self.runs[bundles[-1][0]]
-                sibling = lead.base is run.base
-                shared = min(lead.start, run.start) if sibling else common_prefix([lead.slots, run.slots])
-                own = len(run.slots) - shared
-                if own <= shared and extra + own <= max(64, shared // 2):
-                    bundles[-1].append(i)
-                    self.shared[i], extra = shared, extra + own
-                    continue
-            bundles.append([i])
-            extra = run.size
-        return bundles
-
-    def _bundle(self, members: list[int], offsets: np.ndarray) -> _Bundle:
-        lead = self.runs[members[0]]
-        queries = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in members])
-        queries = queries[self.row[queries] >= 0]
-        slots = [self.runs[i].slots[self.shared[i] :] for i in members]
-        positions = np.concatenate([np.arange(self.shared[i], len(self.runs[i].slots)) for i in members])
-        square = len(members) == 1 and len(queries) == lead.size >= 7 * lead.start and lead.cut is None
-        if square:
-            queries = np.concatenate([np.full(lead.start, -1), queries])
-        return _Bundle(queries, np.concatenate(slots), positions, np.repeat(members, list(map(len, slots))), square)
-
-    def attend(
-        self, module: Any, q: Tensor, k: Tensor, v: Tensor, rule: Rule, layer: int, active: int, options: dict[str, Any]
-    ) -> Tensor:
-        """Queries (row, head, dim) over keys and values (slot, head, dim), for the pass's first `active` tokens."""
-        eager = any(options.get(name) is not None for name in ("softcap", "s_aux"))
-        cutting = [i for i, cut in self.cuts if layer in cut.layers]
-        state, calls = self._calls.get((rule, q.device), (None, []))
-        if state != (active, cutting, eager):
-            fold = 0 if eager else q.shape[1] // k.shape[1]
-            calls = [call for group in self.groups if (call := group.call(rule, active, cutting, fold, q))]
-            self._calls[rule, q.device] = (active, cutting, eager), calls
-        out = q.new_empty((len(q) + 1, q.shape[1], v.shape[2]))  # fillers land in the extra row
-        for call in calls:
-            query = q.index_select(0, call.queries.flatten()).unflatten(0, call.queries.shape)
-            key, value = (
-                each.index_select(0, call.keys.flatten()).unflatten(0, call.keys.shape).transpose(1, 2)
-                for each in (k, v)
-            )
-            if eager:
-                attention = sys.modules[type(module).__module__].eager_attention_forward
-                found = attention(module, query.transpose(1, 2), key, value, call.mask, **options)[0]
-            else:
-                found = (_folded if call.folded else _fused)(query, key, value, call.mask, options.get("scaling"))
-            out.index_copy_(0, call.targets, found.flatten(0, 1))
-        return out[:-1]
-
-
-def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    if mask is not None and query.device.type != "cpu":  # the GPU kernels that take a mask can't share keys among heads
-        key, value = (each.repeat_interleave(query.shape[2] // key.shape[1], 1) for each in (key, value))
-    options: dict[str, Any] = {"is_causal": mask is None, "scale": scale, "enable_gqa": query.shape[2] > key.shape[1]}
-    return scaled_dot_product_attention(query.transpose(1, 2), key, value, mask, **options).transpose(1, 2)
-
-
-def _by_products(query: Tensor, keys: int) -> bool:
-    """Whether two matrix products beat the fused kernel, which on a CPU has no fast bfloat16 path."""
-    return query.device.type == "cpu" and keys <= (1024 if query.dtype == torch.bfloat16 else 48)
-
-
-def _folded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Attend with the heads that share keys laid along the query axis, so that each key is read once."""
-    length = query.shape[1]
-    query = query.unflatten(2, (key.shape[1], -1)).transpose(1, 2).flatten(2, 3)
-    if mask is not None and _by_products(query, key.shape[2]):
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        out = torch.add(mask, query @ key.transpose(2, 3), alpha=scale).softmax(-1) @ value
-    else:
-        out = scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    return out.unflatten(2, (length, -1)).transpose(1, 2).flatten(2, 3)
+    edges: np.ndarray  # (bundle, query, key): those that it removes
+    holds: np.ndarray  # (layer, bundle, query): where
 
 
 class _Group:
-    """Bundles of about one size, padded into a batch."""
+    """Bundles of about one size, padded into a batch, in the order in which they join."""
 
-    def __init__(self, plan: AttentionPlan, bundles: Sequence[_Bundle]) -> None:
-        self.square = bundles[0].square
+    def __init__(self, plan: AttentionPlan, bundles: Sequence[Bundle]) -> None:
+        bundles = sorted(bundles, key=lambda bundle: bundle.queries[bundle.queries >= 0][0])
+        self.is_square, self.first_slot = all(bundle.is_square for bundle in bundles), plan.first_slot
         self.tokens = _pad([bundle.queries for bundle in bundles], -1)
         self.slots = _pad([bundle.slots for bundle in bundles], -1, KEY_STEP)
         self.key_position = _pad([bundle.positions for bundle in bundles], 0, KEY_STEP)
         self.owner = _pad([bundle.owners for bundle in bundles], -1, KEY_STEP)
-        real = self.tokens >= 0
-        self.run = np.where(real, plan.run_of[self.tokens], self.owner[:, :1])
-        self.position = np.where(real, plan.position[self.tokens], 0)
-        self.row = np.where(real, plan.row[self.tokens], -1)
-        self.shared, self.runs, self.first_slot = plan.shared[self.run], plan.runs, plan.first_slot
-        self._allowed: dict[tuple[Rule, torch.device, bool], Tensor | None] = {}
-        self._blocked: np.ndarray | None = None
+        self.is_real = self.tokens >= 0
+        self.run = np.where(self.is_real, plan.run_of[self.tokens], self.owner[:, :1])
+        self.position = np.where(self.is_real, plan.position[self.tokens], 0)
+        self.row = np.where(self.is_real, plan.row[self.tokens], _FILLER)
+        self.shared = plan.shared[self.run]
+        self.knockouts = self._knockouts(plan.cuts) if plan.cuts else []
+        # Only a token that is cut off from itself can be left with nothing to attend to.
+        own_key = self.position[..., None] == self.key_position[:, None] if self.knockouts else False
+        self.may_starve = any((each.edges & own_key).any() for each in self.knockouts)
+        self._indices: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._corners: dict[torch.device, tuple[int, _Corner | None]] = {}
+        self._masks: dict[_Form, Tensor | None] = {}
+        self._cuts: dict[tuple[torch.device, int], list[tuple[Tensor, Tensor]]] = {}
 
-    def call(self, rule: Rule, active: int, cutting: list[int], fold: int, q: Tensor) -> _Call | None:
-        """This group's indices and mask, cut down to the runs that have joined. `fold` is 0 for eager attention."""
-        live = (self.tokens >= 0) & (self.tokens < active)
-        rows = np.flatnonzero(live.any(1))
-        if not len(rows):
-            return None
-        slots = self.slots[rows]
-        present = (slots >= 0) & (slots < self.first_slot + active)
-        n_queries, n_keys = _extent(live[rows].any(0)), _extent(present.any(0), KEY_STEP)
-        live, row = live[rows, :n_queries], self.row[rows, :n_queries]
-        mask = self._mask(
-            rule, q.device, not fold or (self.tokens.shape[1] <= FOLD_QUERIES and _by_products(q, self.slots.shape[1]))
-        )
-        folded = mask is not None and bool(fold) and n_queries <= FOLD_QUERIES
-        if mask is not None:
-            mask = mask[rows, :n_queries, :n_keys]
-            if cutting:
-                cut = self._cut()[rows, :n_queries, :n_keys] & np.isin(self.run[rows, :n_queries], cutting)[..., None]
-                mask = mask & ~torch.as_tensor(cut, device=q.device)
-                if not mask.any(-1).cpu().numpy()[live].all():
-                    raise StreambankError("This knockout leaves a token with nothing to attend to. Narrow `key`.")
-            mask = torch.where(mask, q.new_zeros(()), q.new_full((), torch.finfo(q.dtype).min))[:, None]
-            mask = mask.repeat_interleave(fold, 2) if folded else mask
-        indices = np.where(live, row, 0), np.where(present, slots, 0)[:, :n_keys], np.where(live, row, len(q)).ravel()
-        queries, keys, targets = (torch.as_tensor(each, device=q.device) for each in indices)
-        return _Call(queries, keys, targets, mask, folded)
+    def corner(self, active: int, rows: int, device: torch.device) -> _Corner | None:
+        """Queries and keys that have not joined are pointed at ones that have; they are masked, or thrown away."""
+        if device not in self._indices:
+            self._indices[device] = upload(self.row, device), upload(self.slots.clip(min=0), device)
+        if device not in self._corners or self._corners[device][0] != active:
+            live, corner = self.is_real & (self.tokens < active), None
+            if count := int(live.any(1).sum()):
+                n_slots = self.first_slot + active
+                present = (self.slots[:count] >= 0) & (self.slots[:count] < n_slots)
+                n_queries, n_keys = _extent(live), _extent(present, KEY_STEP)
+                all_rows, all_slots = self._indices[device]
+                targets, keys = all_rows[:count, :n_queries].clamp(max=rows), all_slots[:count, :n_keys]
+                shape = count, n_queries, n_keys
+                corner = _Corner(shape, targets.clamp(max=rows - 1), keys.clamp(max=n_slots - 1), targets.flatten())
+            self._corners[device] = active, corner
+        return self._corners[device][1]
 
-    def _mask(self, rule: Rule, device: torch.device, needed: bool) -> Tensor | None:
-        if (rule, device, needed) not in self._allowed:
-            mask = None
-            if needed or not self.square or not rule.is_causal(self.tokens.shape[1], device):
-                own = self.owner[:, None] == self.run[..., None]
-                visible = own | (np.arange(self.slots.shape[1]) < self.shared[..., None])
-                allowed = rule.allows(self.position[..., None], self.key_position[:, None], device)
-                mask = allowed & torch.as_tensor(visible, device=device)
-            self._allowed[rule, device, needed] = mask
-        return self._allowed[rule, device, needed]
+    def mask(self, form: _Form, layer: int, corner: _Corner) -> tuple[Tensor | None, bool]:
+        """What to add to the corner's scores, or None for a causal kernel; and whether its heads are folded."""
+        is_folded = not form.is_eager and self.tokens.shape[1] <= FOLD_QUERIES
+        repeats = form.sharing if is_folded else 1
+        if form not in self._masks:
+            is_needed = form.is_eager or self.knockouts or (is_folded and _by_products(form, self.slots.shape[1]))
+            is_causal = not is_needed and self.is_square and form.rule.is_causal(self.tokens.shape[1], form.device)
+            self._masks[form] = None if is_causal else self._whole_mask(form, repeats)
+        if (mask := self._masks[form]) is None:
+            return None, False
+        bundles, queries, keys = corner.shape
+        mask, least = mask[:bundles, :, : queries * repeats, :keys], torch.finfo(form.dtype).min
+        for knockouts, (edges, holds) in zip(self.knockouts, self._cuts_on(form.device, repeats)):
+            if layer < len(knockouts.holds) and knockouts.holds[layer].any():
+                cut = edges[:bundles, :, : queries * repeats, :keys] & holds[layer, :bundles, :, : queries * repeats]
+                mask = mask.masked_fill(cut, least)
+                if self.may_starve and bool((cut.any(-1) & (mask == least).all(-1)).any()):
+                    raise StreambankError(STARVED)
+        return mask, is_folded
 
-    def _cut(self) -> np.ndarray:
-        if self._blocked is None:
-            self._blocked = np.zeros((*self.tokens.shape, self.slots.shape[1]), bool)
-            for b, runs in enumerate(self.run):
-                for i in np.unique(runs):
-                    if (cut := self.runs[i].cut) is not None:
-                        mine, keys = runs == i, self.key_position[b].clip(max=len(cut.blocked) - 1)
-                        self._blocked[b, mine] = cut.blocked[self.position[b, mine]][:, keys]
-        return self._blocked
+    def _whole_mask(self, form: _Form, repeats: int) -> Tensor:
+        """(bundle, 1, query times `repeats`, key)."""
+        device = form.device
+        run, shared = (upload(each.repeat(repeats, 1)[..., None], device) for each in (self.run, self.shared))
+        is_shared = torch.arange(self.slots.shape[1], device=device) < shared
+        visible = is_shared | (upload(self.owner[:, None], device) == run)
+        visible &= form.rule.allows(self.position.repeat(repeats, 1)[..., None], self.key_position[:, None], device)
+        least = torch.finfo(form.dtype).min
+        return torch.full(visible.shape, least, dtype=form.dtype, device=device).masked_fill_(visible, 0)[:, None]
+
+    def _cuts_on(self, device: torch.device, repeats: int) -> list[tuple[Tensor, Tensor]]:
+        if (device, repeats) not in self._cuts:
+            self._cuts[device, repeats] = [
+                (
+                    upload(each.edges[:, None], device).repeat_interleave(repeats, 2),
+                    upload(each.holds.repeat(repeats, 2)[:, :, None, :, None], device),
+                )
+                for each in self.knockouts
+            ]
+        return self._cuts[device, repeats]
+
+    def _knockouts(self, cuts: Mapping[int, Sequence[Edit]]) -> list[_Knockouts]:
+        found: list[_Knockouts] = []
+        depth = 1 + max(edit.site.layer for edits in cuts.values() for edit in edits)
+        for bundle, runs in enumerate(self.run):
+            for run in np.unique(runs).tolist():
+                by_op = defaultdict(list)  # a knockout is an edit for each of its layers, and they share one op
+                for edit in cuts.get(run, ()):
+                    by_op[id(edit.op)].append(edit)
+                own = np.flatnonzero((runs == run) & self.is_real[bundle])
+                for i, edits in enumerate(by_op.values()):
+                    if i == len(found):
+                        edges = np.zeros((*self.tokens.shape, self.slots.shape[1]), bool)
+                        found.append(_Knockouts(edges, np.zeros((depth, *self.tokens.shape), bool)))
+                    found[i].edges[bundle, own] = edits[0].blocks(self.position[bundle, own], self.key_position[bundle])
+                    layers = np.array([edit.site.layer for edit in edits])
+                    found[i].holds[layers[:, None], bundle, own] = True
+        return found

@@ -2,67 +2,85 @@
 
 import contextlib
 import logging
-from typing import Any
+from collections import Counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from streambank.workers.engine.packed import PackedEngine, PackedModel
 from streambank.workers.engine.plain import PlainEngine
-from streambank.workers.engine.runs import Run, Write
-from streambank.workers.model.modules import hidden_of, with_hidden
+from streambank.workers.engine.runs import Borrowed, Capture, Edit, Op, Run
+from streambank.workers.model.devices import is_out_of_memory, upload
+from streambank.workers.model.modules import BlockOutput, hidden_of, mixes_tokens_outside_attention, with_hidden
+from streambank.workers.model.sites import Site
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 log = logging.getLogger("streambank")
+CLOSE = 1e-4  # of the logits' spread: a gap this small needs no explaining
+NOISE_TIMES = 4  # a larger one may be this many times what rounding does; sound models reach about 2
+LOGITS = 256  # compared in each run
 
 
-def check_fast_path(model: Any, blocks: torch.nn.ModuleList, name: str) -> tuple[PackedModel | None, int]:
+def check_fast_path(
+    model: "PreTrainedModel", blocks: nn.ModuleList, name: str
+) -> tuple[PackedModel | None, Counter[torch.device]]:
     """The packed model, if it matches the plain one to within the model's own noise; and its key bytes per token."""
-    random, vocab = np.random.default_rng(0), model.config.get_text_config().vocab_size
-    a, b = (random.integers(vocab // 8, vocab // 4, size) for size in (9, 6))
-    choices, layer = np.tile(random.permutation(vocab)[:256], (2, 1)), (len(blocks) - 1) // 2
-
-    def attempt(engine: PackedEngine | PlainEngine) -> np.ndarray:
-        """Two prompts of different lengths; then an edit of one, and one more token after the other."""
-        runs = [Run(a), Run(b, family=1)]
-        first = engine.scores(runs, choices, True, [layer])
-        swap = Write(layer, np.array([4]), engine.resid(runs[1], layer, np.array([3])), add=False)
-        second = engine.scores([runs[0].edited([swap]), runs[1].continued(int(a[0]))], choices, False)
-        return np.concatenate([first.logits, second.logits])
-
-    forms: list[Any] = []
+    forms: list[BlockOutput] = []
     with blocks[0].register_forward_hook(lambda _, __, out: forms.append(with_hidden(out, torch.empty(0)))):
-        expected = attempt(PlainEngine(model, blocks))
+        expected = _attempt(PlainEngine(model, blocks), model, len(blocks))
     try:
-        engine = PackedEngine(PackedModel(model, blocks, forms[0]))
-        if any(isinstance(module, torch.nn.Conv1d) for module in blocks.modules()):
+        if mixes_tokens_outside_attention(blocks):
             raise NotImplementedError("its blocks mix tokens outside attention")
-        gap = _size(attempt(engine) - expected)
-        if gap > 1e-4 * expected.std(1).mean():
+        if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):
+            raise NotImplementedError("its blocks share keys")
+        engine = PackedEngine(PackedModel(model, blocks, forms[0]))
+        gap = _size(_attempt(engine, model, len(blocks)) - expected)
+        if not gap <= CLOSE * expected.std(1).mean():  # so that NaN fails
             with _rerounded(blocks):
-                noise = _size(attempt(PlainEngine(model, blocks)) - expected)
+                noise = _size(_attempt(PlainEngine(model, blocks), model, len(blocks)) - expected)
             log.debug("The fast path differs by %.2g, and rounding alone by %.2g.", gap, noise)
-            if gap > 4 * noise:
+            if not gap <= NOISE_TIMES * noise:
                 raise NotImplementedError(f"its logits differ by {gap:.2g}, and rounding explains {noise:.2g}")
     except Exception as error:
+        if is_out_of_memory(error):  # that says nothing against the fast path
+            raise
         log.warning("%s gets plain full passes, which are slower: the fast path failed (%s).", name, error)
-        return None, 0
-    return engine.model, sum(held[0].nbytes for (kind, _), held in engine.bank.items() if kind != "resid")
+        return None, Counter()
+    return engine.model, engine.bank.key_bytes()
+
+
+def _attempt(engine: PackedEngine | PlainEngine, model: "PreTrainedModel", depth: int) -> np.ndarray:
+    """Logits for two prompts of different lengths; then for an edit of one, and one more token after the other."""
+    random, vocab = np.random.default_rng(0), model.config.get_text_config().vocab_size
+    a, b = (Run(random.integers(vocab // 8, vocab // 4, size), family=size) for size in (9, 6))
+    targets, site = random.permutation(vocab)[None, :LOGITS], Site((depth - 1) // 2)
+    swap = Edit(site, np.array([4]), Op(lambda _, theirs: theirs, lambda _: Borrowed(b, np.array([3]))))
+    outputs: list[torch.Tensor] = []
+    for runs in ([a, b], [a.edited([swap]), b.continued([int(a.tokens[0])])]):
+        last = Capture((), [np.array([len(run.tokens) - 1]) for run in runs], [targets] * 2)
+        outputs.append(engine.run(runs, [last], not outputs, () if outputs else [site])[0][0])
+    output = torch.cat(outputs)
+    logits = engine.unembed(output, upload(targets.repeat(len(output), 0), output.device))
+    return logits.cpu().numpy()[:, targets[0]]
 
 
 def _size(gaps: np.ndarray) -> float:
     return float(np.sqrt(np.mean(gaps**2)))
 
 
-def _rerounded(blocks: torch.nn.ModuleList) -> contextlib.ExitStack:
+def _rerounded(blocks: nn.ModuleList) -> contextlib.ExitStack:
     """Move each block's output by about its last bit, as another batch shape does.
 
     Batch noise is measured this way because two shapes often share a kernel, and so show none.
     """
     generator, hooks = torch.Generator().manual_seed(0), contextlib.ExitStack()
 
-    def nudge(_: Any, __: Any, output: Any) -> Any:
-        hidden: Tensor = hidden_of(output)
+    def nudge(_: nn.Module, __: object, output: BlockOutput) -> BlockOutput:
+        hidden = hidden_of(output)
         jitter = torch.randn(hidden.shape, generator=generator).to(hidden.device) * torch.finfo(hidden.dtype).eps / 2
         return with_hidden(output, (hidden.float() * (1 + jitter)).to(hidden.dtype))
 

@@ -1,27 +1,44 @@
 """The fast engine: many runs in one unpadded sequence, each computing only what differs from its base.
 
-The model's own forward method runs, with each block wrapped. A run joins the sequence after the layer of its first
-edit, so the weights are read once for all, and the last block computes only the tokens that are read.
+The model's own forward method runs, with each block wrapped. A run joins the sequence at the site of its first edit,
+so the weights are read once for all, and the last block computes only the tokens that are read.
 """
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from streambank.workers.engine.attention import AttentionPlan, Rule
-from streambank.workers.engine.runs import EMBED, TOKEN_EMBEDDING, Run, Write
+from streambank.workers.engine.bank import Bank, Keys
+from streambank.workers.engine.editing import Editing
+from streambank.workers.engine.runs import Borrowed, Capture, Run
+from streambank.workers.model.devices import upload
 from streambank.workers.model.kernels import faster_forwards
-from streambank.workers.model.modules import Scores, Stop, apply_writes, float32_head, forwards, hidden_of, with_hidden
+from streambank.workers.model.modules import (
+    BlockOutput,
+    Stop,
+    attention_by,
+    attributes,
+    float32_head,
+    hidden_of,
+    token_tables,
+    with_hidden,
+)
+from streambank.workers.model.sites import EMBED, Site
+from streambank.workers.model.widening import widening
 
-HEAD_VALUES = 1 << 24
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+T = TypeVar("T")
 _current: ContextVar["_Pass"] = ContextVar("streambank_pass")
 AttentionInterface.register("streambank", lambda *args, **options: _current.get().attention(*args, **options))
 AttentionMaskInterface.register("streambank", lambda *, mask_function, **_: Rule(mask_function))
@@ -30,135 +47,160 @@ AttentionMaskInterface.register("streambank", lambda *, mask_function, **_: Rule
 class PackedModel:
     """A model, with what is needed to call it on a packed sequence."""
 
-    def __init__(self, model: Any, blocks: torch.nn.ModuleList, output_form: Any) -> None:
+    def __init__(self, model: "PreTrainedModel", blocks: nn.ModuleList, output_form: BlockOutput) -> None:
         self.model, self.blocks, self.output_form = model, blocks, output_form
-        self.kernels = faster_forwards(model)
+        self.tables, self.last = token_tables(model), Site(len(blocks) - 1)
         self.device = model.get_input_embeddings().weight.device
+        self.changes = [
+            attention_by(model, "streambank"),
+            *((module, "forward", forward) for module, forward in faster_forwards(model)),
+            # Llama 4 scales queries by their place in the sequence. Prompts short enough to be packed get a scale of 1.
+            *((module, "floor_scale", math.inf) for module in blocks.modules() if "floor_scale" in vars(module)),
+        ]
+        self.has_experts = any(weight.ndim > 2 for weight in blocks.parameters())
 
     def call(self, tokens: np.ndarray, positions: np.ndarray, block: Callable[..., Tensor]) -> Tensor:
         """The model's logits, with `block(layer, forward, hidden, ...)` in place of each block."""
 
-        def wrapped(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def wrapped(layer: int, forward: Callable[..., BlockOutput], *args: object, **kwargs: object) -> BlockOutput:
             return with_hidden(self.output_form, block(layer, forward, *args, **kwargs))
 
-        blocks = [(each, partial(wrapped, layer, each.forward)) for layer, each in enumerate(self.blocks)]
-        ids, position_ids = (torch.as_tensor(each, device=self.device).long()[None] for each in (tokens, positions))
-        with forwards([*blocks, *self.kernels]), self._our_attention():
+        blocks = [(each, "forward", partial(wrapped, layer, each.forward)) for layer, each in enumerate(self.blocks)]
+        ids, position_ids = (upload(each.astype(np.int64)[None], self.device) for each in (tokens, positions))
+        # Our own kernels cover every product but the experts'.
+        experts = widening(self.model.dtype, self.device) if self.has_experts else contextlib.nullcontext()
+        with attributes([*blocks, *self.changes]), experts:
             # A padding mask stops transformers from making a packing rule of its own out of the positions.
             inputs = {"position_ids": position_ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
             return self.model(input_ids=ids, **inputs).logits[0]
 
-    @contextlib.contextmanager
-    def _our_attention(self) -> Iterator[None]:
-        config = self.model.config.get_text_config()
-        previous, config._attn_implementation_internal = config._attn_implementation_internal, "streambank"
-        try:
-            yield
-        finally:
-            config._attn_implementation_internal = previous
-
-    def unembed(self, hidden: Tensor, choices: np.ndarray) -> Scores:
-        """The model's own final norm, unembedding and soft-capping, on the last block's output."""
-        step = max(1, HEAD_VALUES // self.model.config.get_text_config().vocab_size)
-        parts = []
-        for rows, wanted in zip(hidden.split(step), torch.as_tensor(choices).long().split(step)):
-            zeros = np.zeros(len(rows), np.int64)
-            with float32_head(self.model, wanted):
-                parts.append(Scores.of(self.call(zeros, zeros, lambda *_, rows=rows, **__: rows[None]), wanted))
-        return Scores.join(parts)
+    def unembed(self, output: Tensor, targets: Tensor) -> Tensor:
+        """The model's own final norm, unembedding and soft-capping, on rows of the last block's output."""
+        zeros = np.zeros(len(output), np.int64)
+        with float32_head(self.model, targets):
+            return self.call(zeros, zeros, lambda *_, **__: output[None]).float()
 
 
 class PackedEngine:
-    """Runs passes, and holds the keys, values and residuals of those that are kept."""
+    """Runs passes, and holds the keys and values of those that are kept."""
+
+    name, reuses_bases = "packed", True
 
     def __init__(self, model: PackedModel, capacity: int = 0) -> None:
-        self.model, self.capacity = model, capacity
-        self.used = 0
-        self.bank: dict[tuple[str, int], Tensor] = {}
+        self.model, self.bank, self.unembed = model, Bank(capacity), model.unembed
 
-    def activations(self, runs: Sequence[Run], layers: Sequence[int], rows: np.ndarray | None, keep: bool) -> Tensor:
-        """(layer, row, hidden) for `rows` of the runs' own tokens, laid end to end; for all of them if None."""
-        return _Pass(self, runs, max(layers), keep, ()).capture(layers, rows)
+    def run(
+        self, runs: Sequence[Run], captures: Sequence[Capture], keep: bool = False, sites: Collection[Site] = ()
+    ) -> list[Tensor]:
+        """One pass. Kept runs can be continued; at `sites` they can also be borrowed from, and taken up by others."""
+        return _Pass(self, runs, captures, keep, sites).run()
 
-    def scores(self, runs: Sequence[Run], choices: np.ndarray, keep: bool, resid: Collection[int] = ()) -> Scores:
-        """Read each run's last token. Kept runs can be bases, for edits after the layers `resid`."""
-        order = np.argsort([run.after for run in runs], kind="stable")
-        top = len(self.model.blocks) - 1
-        step = _Pass(self, [runs[i] for i in order], top, keep, resid)
-        return self.model.unembed(step.capture([top], step.offsets[1:] - 1)[0], choices[order]).take(np.argsort(order))
+    def forgetting(self) -> contextlib.AbstractContextManager[None]:
+        """The runs that are kept within this block are let go at its end."""
+        return self.bank.forgetting()
 
-    def resid(self, run: Run, layer: int, at: np.ndarray) -> np.ndarray:
-        return self.bank["resid", layer][run.slots[at]].float().cpu().numpy()
-
-    def store(self, kind: str, layer: int, start: int, values: Tensor) -> Tensor:
-        """Put values in the slots from `start` on, and give all slots up to them."""
-        held, stop = self.bank.get((kind, layer)), start + len(values)
-        if held is None or len(held) < stop:
-            grown = values.new_empty((max(self.capacity, stop if held is None else 3 * stop // 2), *values.shape[1:]))
-            if held is not None:
-                grown[: len(held)] = held
-            held = self.bank[kind, layer] = grown
-        held[start:stop] = values
-        return held[:stop]
+    def borrow(self, site: Site, wanted: Sequence[Borrowed]) -> Tensor:
+        return self.bank.take(site, np.concatenate([run.slots[tokens] for run, tokens in wanted]))
 
 
-def _subset(value: Any, total: int, rows: slice | Tensor) -> Any:
+def _subset(value: T, total: int, rows: slice | Tensor) -> T:
     """A block's argument, with whatever it holds per token cut down to `rows`."""
     if isinstance(value, Tensor) and total in value.shape[:3]:
-        return value[(slice(None),) * value.shape.index(total) + (rows,)]
-    if type(value) in (tuple, list):
-        return type(value)(_subset(each, total, rows) for each in value)
-    if type(value) is dict:
-        return {key: _subset(each, total, rows) for key, each in value.items()}
+        own = rows if isinstance(rows, slice) else rows.to(value.device)
+        return cast(T, value[(slice(None),) * value.shape.index(total) + (own,)])
+    if isinstance(value, tuple | list) and type(value) in (tuple, list):
+        return cast(T, type(value)(_subset(each, total, rows) for each in value))
+    if isinstance(value, dict):
+        return cast(T, {key: _subset(each, total, rows) for key, each in value.items()})
     return value
 
 
-class _Pass:
-    """One trip through the blocks up to `top`, for runs in the order in which they join."""
+class _Captured:
+    """One capture, as it is filled. A value that its run does not compute is the base's, and comes from the bank."""
 
-    def __init__(self, engine: PackedEngine, runs: Sequence[Run], top: int, keep: bool, resid: Collection[int]) -> None:
-        self.engine, self.runs, self.top, self.keep, self.resid = engine, runs, top, keep, resid
-        self.offsets = np.cumsum([0, *(run.size for run in runs)])
-        self.first, self.total = engine.used, int(self.offsets[-1])
-        self.afters = np.array([run.after for run in runs])
-        self.writes: dict[int, list[tuple[int, Write]]] = defaultdict(list)
+    def __init__(self, capture: Capture, runs: Sequence[Run], first_rows: np.ndarray, last: Site) -> None:
+        self.sites, self.runs, self.capture = list(capture.sites) or [last], runs, capture
+        counts, tokens = list(map(len, capture.tokens)), np.concatenate(capture.tokens)
+        self.rows = np.repeat(first_rows, counts) + tokens
+        self.is_own = tokens >= np.repeat([run.start for run in runs], counts)
+        self.values: Tensor | None = None
+
+    def fill(self, site: Site, state: Tensor, joined: int, bank: Bank) -> None:
+        is_own = self.is_own & (self.rows < joined)
+        is_all = len(is_own) == len(state) and is_own.all() and (self.rows[1:] > self.rows[:-1]).all()
+        found = state if is_all else state[upload(np.where(is_own, self.rows, 0), state.device)]
+        if not is_own.all():
+            bases = [
+                (run.base or run).slots for run in self.runs
+            ]  # a prefix lacks the later tokens, which are not taken
+            slots = np.concatenate([own.take(tokens, mode="clip") for own, tokens in zip(bases, self.capture.tokens)])
+            found[upload(np.flatnonzero(~is_own), state.device)] = bank.take(site, slots[~is_own]).to(found)
+        if self.values is None:
+            self.values = found.new_empty((len(self.sites), *found.shape))
+        if found.itemsize > self.values.itemsize:
+            self.values = self.values.to(found.dtype)  # some models widen the stream after the embedding
+        self.values[self.sites.index(site)] = found
+
+
+class _Pass:
+    """One trip through the blocks, as far as anything is read."""
+
+    def __init__(
+        self,
+        engine: PackedEngine,
+        runs: Sequence[Run],
+        captures: Sequence[Capture],
+        keep: bool,
+        sites: Collection[Site],
+    ) -> None:
+        self.model, self.bank, self.keep, self.sites = engine.model, engine.bank, keep, sites
+        # A run that takes up its base's stream joins just before a block; the others are there from the start.
+        entries = np.array([-1 if run.after is None else run.after.next_block for run in runs])
+        order = np.argsort(entries, kind="stable")
+        self.runs, self.entries = [runs[i] for i in order], entries[order]
+        self.offsets = np.cumsum([0, *(run.size for run in self.runs)])
+        self.first, self.total = self.bank.used, int(self.offsets[-1])
         self.inherited = np.zeros(self.total, np.int64)  # the base's slot for each token of a run that joins late
+        self.editing = Editing(engine.borrow)
         slots = np.arange(self.first, self.first + self.total)
-        for run, start, stop in zip(runs, self.offsets.tolist(), self.offsets[1:].tolist()):
+        for run, start, stop in zip(self.runs, self.offsets.tolist(), self.offsets[1:].tolist()):
             run.slots = slots[start:stop]
             if run.base is not None:
                 run.slots = np.concatenate([run.base.slots[: run.start], run.slots])
-                if run.after >= EMBED:
+                if run.after is not None:
                     self.inherited[start:stop] = run.base.slots[run.start :]
-            for write in run.writes:
-                self.writes[write.layer].append((start - run.start, write))
-        self.plan = AttentionPlan(runs, self.offsets, self.first, None)
+            if run.edits:
+                self.editing.add(run, run.edits_to_apply(), run.start, len(run.tokens), start - run.start)
+        first_rows = self.offsets[np.argsort(order)] - [run.start for run in runs]
+        self.captured = [_Captured(capture, runs, first_rows, self.model.last) for capture in captures]
+        self.top = max(site for each in self.captured for site in each.sites)
+        self.plan = self._plan(None)
 
-    def _joined(self, layer: int) -> int:
+    def _plan(self, wanted: np.ndarray | None) -> AttentionPlan:
+        on_gpu = self.model.device.type != "cpu"
+        return AttentionPlan(self.runs, self.offsets, self.first, wanted, self.editing.cuts, on_gpu)
+
+    def _joined(self, block: int) -> int:
         """How many tokens pass through a block."""
-        return int(self.offsets[np.searchsorted(self.afters, layer)])
+        return int(self.offsets[np.searchsorted(self.entries, block, "right")])
 
-    def capture(self, layers: Sequence[int], rows: np.ndarray | None) -> Tensor:
-        model = self.engine.model
-        self.layers, self.rows = list(layers), rows
-        self.captured: Tensor | None = None
-        tokens = np.concatenate([run.tokens[run.start :] for run in self.runs])
+    def run(self) -> list[Tensor]:
+        def edit_table(site: Site, _: nn.Module, __: object, output: Tensor) -> None:
+            self.editing.apply(site, output[0])
 
-        def edit_embedding(_: Any, __: Any, output: Tensor) -> None:
-            apply_writes(output[0], self.writes[TOKEN_EMBEDDING])
-
-        token = _current.set(self)
-        try:
-            with model.model.get_input_embeddings().register_forward_hook(edit_embedding), contextlib.suppress(Stop):
-                model.call(tokens, self.plan.position, self._block)
-        finally:
-            _current.reset(token)
+        with contextlib.ExitStack() as stack, contextlib.suppress(Stop):
+            stack.callback(_current.reset, _current.set(self))
+            for site, table in self.model.tables.items():
+                stack.enter_context(table.register_forward_hook(partial(edit_table, site)))
+            tokens = np.concatenate([run.tokens[run.start :] for run in self.runs])
+            self.model.call(tokens, self.plan.position, self._block)
         if self.keep:
-            self.engine.used += self.total
-        assert self.captured is not None
-        return self.captured
+            self.bank.used += self.total
+        return [cast(Tensor, each.values) for each in self.captured]
 
-    def _block(self, layer: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _block(
+        self, layer: int, forward: Callable[..., BlockOutput], hidden: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
         def run(rows: slice | Tensor, count: int) -> Tensor:
             rest, named = (args, kwargs) if count == self.total else _subset((args, kwargs), self.total, rows)
             self.attended = 0
@@ -172,64 +214,67 @@ class _Pass:
         self.layer, self.active = layer, self._joined(layer)
         self.keys: tuple[Tensor, Tensor] | None = None
         self.keys_only = False
-        wanted = np.unique(self.rows[self.rows < self.active]) if self.rows is not None and layer == self.top else None
         if self.keep and self.active < self.total:  # runs that have not joined have their base's keys here
-            for kind in "kv":
-                inherited = self.engine.bank[kind, layer][self.inherited[self.active :]]
-                self.engine.store(kind, layer, self.first + self.active, inherited)
+            for name in (Keys(layer, "key"), Keys(layer, "value")):
+                self.bank.put(name, self.first + self.active, self.bank.take(name, self.inherited[self.active :]))
+        wanted = self._wanted() if Site(layer) == self.top else None
         if wanted is not None and 2 * len(wanted) < self.active:
             self.keys_only = True
             with contextlib.suppress(Stop):
                 run(slice(self.active), self.active)
             if len(wanted):
-                self.keys_only, self.plan = False, AttentionPlan(self.runs, self.offsets, self.first, wanted)
-                rows = torch.from_numpy(wanted)
-                hidden[:, rows] = run(rows, len(rows)).to(hidden)
+                self.keys_only, self.plan = False, self._plan(wanted)
+                rows = upload(wanted, hidden.device)
+                hidden[:, rows] = run(rows, len(wanted)).to(hidden)
         elif self.active == self.total:
             hidden = run(slice(None), self.total)
         elif self.active:
             out = run(slice(self.active), self.active)
             hidden = hidden.to(out)
             hidden[:, : self.active] = out
-        return self._leave(layer, hidden)
+        return self._leave(Site(layer), hidden)
 
-    def _leave(self, layer: int, hidden: Tensor) -> Tensor:
-        """After a layer: let runs join, edit, keep and capture."""
-        state, engine = hidden[0], self.engine
-        start, stop = self._joined(layer), self._joined(layer + 1)
+    def _wanted(self) -> np.ndarray | None:
+        """The rows that the last block of the pass must compute; None for all."""
+        uses = [use for call in self.editing.calls.get(self.top, {}).values() for use in call]
+        if not all(use.op.tokenwise for use in uses):
+            return None
+        rows = np.unique(np.concatenate([each.rows[each.is_own] for each in self.captured if self.top in each.sites]))
+        return rows[rows < self.active]
+
+    def _leave(self, site: Site, hidden: Tensor) -> Tensor:
+        """At a site of the residual stream: let runs join, edit, keep and capture."""
+        state = hidden[0]
+        start, stop = self._joined(site.next_block - 1), self._joined(site.next_block)
         if stop > start:
-            state[start:stop] = engine.bank["resid", layer][self.inherited[start:stop]]
-        if layer in self.writes:
-            apply_writes(state, self.writes[layer])
-        if layer in self.resid:
-            engine.store("resid", layer, self.first, state)
-        if layer in self.layers:
-            values = state if self.rows is None else state[self.rows]
-            if self.captured is None:
-                self.captured = values.new_empty((len(self.layers), *values.shape))
-            if values.itemsize > self.captured.itemsize:
-                self.captured = self.captured.to(values.dtype)  # some models widen the stream after the embedding
-            self.captured[self.layers.index(layer)] = values
-        if layer == self.top:
+            state[start:stop] = self.bank.take(site, self.inherited[start:stop])
+        self.editing.apply(site, state)
+        if site in self.sites:
+            self.bank.put(site, self.first, state)
+        for captured in self.captured:
+            if site in captured.sites:
+                captured.fill(site, state, stop, self.bank)
+        if site == self.top:
             raise Stop
         return hidden
 
-    def attention(self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Rule, **options: Any) -> Any:
+    def attention(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Rule, **options: float | None
+    ) -> tuple[Tensor, None]:
         self.attended += 1
         if options.get("position_bias") is not None:
             raise NotImplementedError("attention has a position bias")
         if self.keys is None:
-            self.keys = self._with_bank("k", k), self._with_bank("v", v)
+            self.keys = self._with_bank(Keys(self.layer, "key"), k), self._with_bank(Keys(self.layer, "value"), v)
         if self.keys_only:
             raise Stop
         queries = q[0].transpose(0, 1)
-        return self.plan.attend(module, queries, *self.keys, attention_mask, self.layer, self.active, options)[
-            None
-        ], None
+        found = self.plan.attend(module, queries, *self.keys, attention_mask, self.layer, self.active, options)
+        return found[None], None
 
-    def _with_bank(self, kind: str, new: Tensor) -> Tensor:
+    def _with_bank(self, name: Keys, new: Tensor) -> Tensor:
         """(slot, head, dim): the kept slots, then this pass's."""
         new = new[0].transpose(0, 1)
         if self.keep:
-            return self.engine.store(kind, self.layer, self.first, new)
-        return torch.cat([self.engine.bank[kind, self.layer][: self.first], new]) if self.first else new
+            return self.bank.put(name, self.first, new)
+        return torch.cat([self.bank.held[name][: self.first], new]) if self.first else new

@@ -1,88 +1,215 @@
 """The plain engine: one full forward pass per run, with hooks. It serves any model, and checks the fast engine."""
 
 import contextlib
-import inspect
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from streambank.errors import UnsupportedModelError
-from streambank.workers.engine.runs import EMBED, TOKEN_EMBEDDING, Run, Write
-from streambank.workers.model.modules import Scores, Stop, apply_writes, float32_head, hidden_of, with_hidden
+from streambank.errors import StreambankError, UnsupportedModelError
+from streambank.workers.engine.attention import STARVED
+from streambank.workers.engine.editing import Editing
+from streambank.workers.engine.runs import Borrowed, Capture, Edit, Run
+from streambank.workers.model.devices import upload
+from streambank.workers.model.modules import (
+    BlockOutput,
+    Stop,
+    attention_by,
+    attributes,
+    float32_head,
+    hidden_of,
+    mixes_tokens_outside_attention,
+    token_tables,
+    with_hidden,
+)
+from streambank.workers.model.sites import EMBED, Site
+from streambank.workers.model.widening import widening
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
+_NO_KNOCKOUT = (
+    "Knockout needs a model whose tokens meet only through transformers' attention interface. This one's do not; the "
+    "other edits work with it."
+)
+
+
+class _Progress:
+    """How far a run's tokens have been fed to the model, and what was seen of them."""
+
+    def __init__(self) -> None:
+        self.stop = 0
+        self.cache: dict[str, object] = {}  # the model's own, under the name by which it takes it back
+        self.seen: dict[Site, list[Tensor]] = defaultdict(list)
+
+    def at(self, site: Site, tokens: np.ndarray) -> Tensor:
+        values = torch.cat(self.seen[site])
+        return values[upload(tokens, values.device)]
 
 
 class PlainEngine:
-    """Has the methods of `PackedEngine`, and ignores what a run shares with its base."""
+    """Has the methods of `PackedEngine`, and computes each run from its first token.
 
-    def __init__(self, model: Any, blocks: torch.nn.ModuleList) -> None:
-        self.model, self.blocks = model, blocks
-        self.used = 0
-        self.kept: dict[Run, dict[int, Tensor]] = {}
-        self.options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    With `stepwise`, tokens after the prompt are fed one at a time through the model's cache, as `generate` does. A
+    user's hooks then see the very calls that they would see there.
+    """
 
-    def activations(self, runs: Sequence[Run], layers: Sequence[int], rows: np.ndarray | None, keep: bool) -> Tensor:
-        parts = []
-        for run in runs:
-            seen: dict[int, Tensor] = {}
+    name, reuses_bases = "plain", False
+
+    def __init__(self, model: "PreTrainedModel", blocks: nn.ModuleList, stepwise: bool = False) -> None:
+        self.model, self.blocks, self.stepwise, self.tables = model, blocks, stepwise, token_tables(model)
+        self.device = model.get_input_embeddings().weight.device
+        self.kept: dict[Run, _Progress] = {}
+
+    def run(
+        self, runs: Sequence[Run], captures: Sequence[Capture], keep: bool = False, sites: Collection[Site] = ()
+    ) -> list[Tensor]:
+        found = [
+            self._run(run, [each.of_runs(slice(i, i + 1)) for each in captures], keep, sites)
+            for i, run in enumerate(runs)
+        ]
+        return [torch.cat(parts, 1) for parts in zip(*found)]
+
+    @staticmethod
+    def unembed(output: Tensor, targets: Tensor) -> Tensor:
+        """This engine's output is the logits already."""
+        return output
+
+    @contextlib.contextmanager
+    def forgetting(self) -> Iterator[None]:
+        before = dict(self.kept)
+        try:
+            yield
+        finally:
+            self.kept = before
+
+    def borrow(self, site: Site, wanted: Sequence[Borrowed]) -> Tensor:
+        return torch.cat([self.kept[run].at(site, tokens) for run, tokens in wanted])
+
+    def _run(self, run: Run, captures: Sequence[Capture], keep: bool, sites: Collection[Site]) -> list[Tensor]:
+        watched = {*sites, *(site for capture in captures for site in capture.sites)}
+        output = next((capture for capture in captures if not capture.sites), None)
+        progress, logits = self._resumed(run, watched), []
+        prompt, length = len(run.tokens) - run.generated, len(run.tokens)
+        for stop in range(max(prompt, progress.stop + 1), length + 1) if self.stepwise else [length]:
             with contextlib.suppress(Stop):
-                self._forward(run, layers, seen, stop=max(layers))
-            parts.append(torch.stack([seen[layer][run.start :].to(seen[layers[0]].device) for layer in layers]))
-        joined = torch.cat(parts, 1)
-        return joined if rows is None else joined[:, rows]
+                logits.append(self._feed(run, progress, stop, watched, output, keep))
+        found = []
+        for capture in captures:
+            if capture is output:
+                found.append(torch.cat(logits)[None])
+            else:
+                values = [progress.at(site, capture.tokens[0]) for site in capture.sites]
+                found.append(torch.stack([each.to(values[0].device) for each in values]))
+        if keep:
+            progress.seen = defaultdict(list, {site: progress.seen[site] for site in sites})
+            self.kept[run] = progress
+        return found
 
-    def scores(self, runs: Sequence[Run], choices: np.ndarray, keep: bool, resid: Collection[int] = ()) -> Scores:
-        parts = []
-        for run, wanted in zip(runs, torch.as_tensor(choices).long()[:, None]):
-            with float32_head(self.model, wanted):
-                logits = self._forward(run, resid, self.kept.setdefault(run, {}) if resid else {})
-            parts.append(Scores.of(logits[-1:], wanted))
-        return Scores.join(parts)
+    def _resumed(self, run: Run, watched: Collection[Site]) -> _Progress:
+        """A continuation takes over its base's cache, if no other has."""
+        progress, earlier = _Progress(), self.kept.get(run.base) if run.base and run.generated else None
+        if earlier and earlier.cache and earlier.stop == run.start and set(watched) <= set(earlier.seen):
+            progress.stop, progress.cache, earlier.cache = earlier.stop, earlier.cache, {}
+            progress.seen.update({site: list(earlier.seen[site]) for site in watched})
+        return progress
 
-    def resid(self, run: Run, layer: int, at: np.ndarray) -> np.ndarray:
-        return self.kept[run][layer][at].float().cpu().numpy()
+    def _feed(
+        self, run: Run, progress: _Progress, stop: int, watched: Collection[Site], output: Capture | None, keep: bool
+    ) -> Tensor:
+        """One call of the model, on the run's tokens up to `stop`. Gives the logits that are wanted among them."""
+        start, editing = progress.stop, Editing(self.borrow)
+        editing.add(run, run.edits, start, stop, -start)
+        width = self.model.config.get_text_config().hidden_size
+        last = max(watched) if output is None and not self.stepwise else None
 
-    def _forward(self, run: Run, layers: Collection[int], seen: dict[int, Tensor], stop: int | None = None) -> Tensor:
-        writes = _all_writes(run)
-
-        def leave(layer: int, hidden: Tensor) -> Tensor:
-            if hidden.shape[:-1] != (1, len(run.tokens)):
-                raise UnsupportedModelError(f"{type(self.model).__name__} has no single residual stream per token.")
-            hidden = hidden.clone()
-            apply_writes(hidden[0], [(0, write) for write in writes if write.layer == layer])
-            if layer in layers:
-                seen[layer] = hidden[0].clone()
-            if layer == stop:
+        def leave(site: Site, hidden: Tensor) -> Tensor:
+            if hidden.shape[:-1] != (1, stop - start) or (site >= EMBED and hidden.shape[-1] != width):
+                raise UnsupportedModelError(
+                    f"{type(self.model).__name__} has no single residual stream of {width} numbers a token: its blocks "
+                    f"pass on the shape {tuple(hidden.shape)} for {stop - start} tokens. Use another model."
+                )
+            if site in editing.calls:
+                hidden = hidden.clone()
+                editing.apply(site, hidden[0])
+            if site in watched:
+                progress.seen[site].append(hidden[0].clone())
+            if site == last:
                 raise Stop
             return hidden
 
-        def after(layer: int, _: Any, __: Any, output: Any) -> Any:
-            return with_hidden(output, leave(layer, hidden_of(output)))
+        def after(site: Site, _: nn.Module, __: object, given: BlockOutput) -> BlockOutput:
+            return with_hidden(given, leave(site, hidden_of(given)))
 
-        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def before(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Arguments:
             if args:
                 return (leave(EMBED, args[0]), *args[1:]), kwargs
             return args, {**kwargs, "hidden_states": leave(EMBED, kwargs["hidden_states"])}
 
-        embedding = self.model.get_input_embeddings()
         with contextlib.ExitStack() as hooks:
+            hooks.enter_context(widening(self.model.dtype, self.device))
             hooks.enter_context(self.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
-            for layer, module in [(TOKEN_EMBEDDING, embedding), *enumerate(self.blocks)]:
-                hooks.enter_context(module.register_forward_hook(partial(after, layer)))
-            ids = torch.as_tensor(run.tokens, device=embedding.weight.device).long()[None]
-            return self.model(input_ids=ids, use_cache=False, **self.options).logits[0]
+            for site, module in [*self.tables.items(), *((Site(i), block) for i, block in enumerate(self.blocks))]:
+                hooks.enter_context(module.register_forward_hook(partial(after, site)))
+            if run in editing.cuts:
+                hooks.enter_context(self._cutting(editing.cuts[run], start, stop))
+            rows = hooks.enter_context(self._unembedding(output, start, stop))
+            ids = upload(run.tokens[None, start:stop].astype(np.int64), self.device)
+            use_cache = self.stepwise and (keep or run.generated > 0)
+            found = self.model(input_ids=ids, use_cache=use_cache, **progress.cache)
+        progress.stop = stop
+        progress.cache = {
+            name: found[name] for name in ("past_key_values", "cache_params") if found.get(name) is not None
+        }
+        if use_cache and not progress.cache:
+            raise UnsupportedModelError("This model has hooks and no cache, so it can't generate. Remove the hooks.")
+        return found.logits[0, rows].float()
 
+    @contextlib.contextmanager
+    def _unembedding(self, output: Capture | None, start: int, stop: int) -> Iterator[Tensor | slice]:
+        """Gives the rows of the model's logits that are wanted. Only those are computed, unless a hook may look."""
+        tokens, targets = (output.tokens[0], output.targets[0]) if output else (np.empty(0, int), np.empty((0, 0), int))
+        inside = (start <= tokens) & (tokens < stop)
+        rows = torch.from_numpy(tokens[inside] - start)
+        with contextlib.ExitStack() as hooks:
+            if not self.stepwise:
+                head = self.model.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, args: (args[0][:, rows], *args[1:])))
+            given = rows if self.stepwise else slice(None)
+            hooks.enter_context(float32_head(self.model, upload(targets[inside], self.device), given))
+            yield given
 
-def _all_writes(run: Run | None) -> list[Write]:
-    writes: list[Write] = []
-    while run is not None:
-        if run.cut is not None:
-            raise UnsupportedModelError(
-                "Knockout needs a model whose attention goes through transformers' attention interface, and that "
-                "passes the fast path's check. This one does not; the other edits work with it."
-            )
-        writes, run = [*run.writes, *writes], run.base
-    return writes
+    @contextlib.contextmanager
+    def _cutting(self, edits: Sequence[Edit], start: int, stop: int) -> Iterator[None]:
+        """Remove attention edges from each block's mask, which eager attention always spells out."""
+        if not self.model._supports_attention_backend or mixes_tokens_outside_attention(self.blocks):
+            raise UnsupportedModelError(_NO_KNOCKOUT)
+
+        def cut(edit: Edit, _: nn.Module, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> Arguments:
+            # A block takes its mask by name or by place, and it is the only argument of this form.
+            given = [
+                each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()
+            ]
+            masks = [each for each in given if each.shape[:-1] == (1, 1, stop - start)]
+            if len(masks) != 1:
+                raise UnsupportedModelError(_NO_KNOCKOUT)
+            (mask,) = masks
+            keys = np.arange(stop - mask.shape[-1], stop)  # a sliding window's cache has only the last ones
+            least = torch.finfo(mask.dtype).min
+            mask = mask.masked_fill(upload(edit.blocks(np.arange(start, stop), keys), mask.device), least)
+            if bool((mask <= least).all(-1).any()):
+                raise StreambankError(STARVED)
+            named = {name: mask if each is masks[0] else each for name, each in kwargs.items()}
+            return tuple(mask if each is masks[0] else each for each in args), named
+
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(attributes([attention_by(self.model, "eager")]))
+            for edit in edits:
+                block = self.blocks[edit.site.layer]
+                hooks.enter_context(block.register_forward_pre_hook(partial(cut, edit), with_kwargs=True))
+            yield

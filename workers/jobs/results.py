@@ -1,9 +1,10 @@
 """Jobs whose small results form one dataset, in memory or in a store that can be resumed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -16,10 +17,13 @@ from streambank.store.files import Location
 from streambank.store.fingerprints import fingerprint
 from streambank.store.plan import WORK, Plan
 from streambank.store.shards import ArraySpec
-from streambank.store.store import ShardWriter, Store
+from streambank.store.store import Blocks, ShardWriter, Store
 from streambank.workers.executors.placement import Placement
 from streambank.workers.executors.scheduler import Job
 from streambank.workers.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from streambank.workers.engine.runner import Runner
 
 _PATHS = ("model", "tokenizer")  # attributes that may change: a model can move, and is known by its revision
 Corner = dict[str, int]  # where a job's block starts along each dimension that is split
@@ -62,6 +66,12 @@ class Results:
         summary: Callable[[xr.Dataset], xr.Dataset] = lambda _: xr.Dataset(),
     ) -> xr.Dataset:
         """Run `job_at(region)` for each block not yet stored, and add the variables of `summary(result)`."""
+        store = None if out is None else Store.find(out)
+        if store:
+            store.plan.require_same(store.url, self.kind, self._settings(store.plan.settings.get("blocks")))
+            if store.plan.settings["blocks"] != self.block:  # how the work is cut up changes no result
+                resumed = replace(self, block=store.plan.settings["blocks"])
+                return resumed.compute(job_at, placement, out, unit, model=model, summary=summary)
         arrays, corners, sizes = self._arrays(), self.corners(), self.table.sizes
         regions = [{dim: slice(at, min(at + self.block[dim], sizes[dim])) for dim, at in c.items()} for c in corners]
         size = sum(math.prod(spec.shape) * spec.numpy_dtype.itemsize for spec in arrays.values())
@@ -69,20 +79,27 @@ class Results:
             raise StreambankError(
                 f"The result would take {size / 1e9:.1f} GB of memory. Pass out= to store it as it is made."
             )
-        store = None if out is None else self._store(out, arrays, regions)
+        if out is not None and store is None:
+            store = self._create(out, arrays, regions)
         numbers = list(range(len(corners))) if store is None else jobs_to_do(store)
         writer = ShardWriter(store.files, store.plan.salt, arrays) if store else None
         jobs = [job_at(regions[i]) for i in numbers]
         jobs = [replace(job, run=_Blocks(job.run, i, corners[i], arrays, writer)) for i, job in zip(numbers, jobs)]
         filled = {} if store else {name: spec.blank(spec.shape) for name, spec in arrays.items()}
 
-        def collect(_: int, blocks: Any) -> None:
+        makers: dict[str, set[str]] = defaultdict(set)
+
+        def collect(_: int, found: tuple[Blocks, Mapping[str, str]]) -> None:
+            blocks, made_by = found
+            for name, value in made_by.items():
+                makers[name].update(value.split(", "))
             for name, (shard, values) in blocks.items():
                 filled[name][arrays[name].region(shard)] = values
 
         placement.run(jobs, self.kind, unit, collect, model=model, stores=[*self.reads, *([writer] if writer else [])])
         if store is None:
             result = self.table.assign({name: (arrays[name].dims, values) for name, values in filled.items()})
+            result = result.assign_attrs({name: ", ".join(sorted(values)) for name, values in makers.items()})
             return result.assign(summary(result).data_vars)
         if store.generation == 0:  # the summary goes in before the store is first marked finished
             extra = summary(open_store(store.url, partial=True))
@@ -90,12 +107,12 @@ class Results:
         store.finish()
         return open_store(store.url)
 
-    def _store(self, out: Location, arrays: dict[str, ArraySpec], regions: list[dict[str, slice]]) -> Store:
+    def _settings(self, block: Mapping[str, int] | None) -> dict[str, Any]:
         attrs = {name: value for name, value in self.table.attrs.items() if name not in _PATHS}
-        settings = {**self.settings, "blocks": dict(self.block), WORK: fingerprint([self.table, attrs, self.work])}
-        if store := Store.find(out):
-            store.plan.require_same(store.url, self.kind, settings)
-            return store
+        return {**self.settings, "blocks": block, WORK: fingerprint([self.table, attrs, self.work])}
+
+    def _create(self, out: Location, arrays: dict[str, ArraySpec], regions: list[dict[str, slice]]) -> Store:
+        settings = self._settings(dict(self.block))
         jobs = [{"trials": [r["trial"].start, r["trial"].stop]} if "trial" in r else {} for r in regions]
         return Store.create(out, Plan(self.kind, settings, dict(self.table.attrs), arrays, jobs), self.table)
 
@@ -110,7 +127,7 @@ class _Blocks:
     arrays: Mapping[str, ArraySpec]
     writer: ShardWriter | None
 
-    def __call__(self, *runner: Any) -> Any:
+    def __call__(self, *runner: "Runner") -> tuple[Blocks, Mapping[str, str]]:
         found, blocks = self.run(*runner), {}
         for name, spec in self.arrays.items():
             if not any(at for dim, at in self.corner.items() if dim not in spec.dims):
@@ -120,7 +137,10 @@ class _Blocks:
                     shard,
                     np.reshape(found[name], shape).astype(spec.dtype) if name in found else spec.blank(shape),
                 )
+        made_by = runner[0].made_by if runner else {}
         if self.writer is None:
-            return blocks
+            return blocks, made_by
+        if made_by:
+            self.writer.note_maker(**made_by)
         self.writer.commit_blocks(self.number, blocks)
-        return {}
+        return {}, {}

@@ -1,64 +1,160 @@
-"""Hashes that tell whether two models have the same weights."""
+"""Whether a loaded model still computes what its checkpoint does; and a hash of it, if it does not."""
 
-import hashlib
-from functools import lru_cache
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 import xxhash
+from torch import Tensor, nn
 
 from streambank.store.plan import digest
+from streambank.workers.model.checkpoints import commit_of, folder_revision
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+# Libraries whose modules and hooks treat every token alike, and keep their state where we look for it.
+_KNOWN_CODE = {
+    *("torch", "transformers", "transformers_modules", "accelerate", "peft"),
+    *("bitsandbytes", "torchao", "optimum", "compressed_tensors", "gptqmodel", "hqq"),
+}
+# Settings and attributes that leave a forward pass's numbers as they are.
+_HARMLESS = {
+    *("dtype", "torch_dtype", "transformers_version", "architectures", "use_cache", "return_dict", "name_or_path"),
+    *("output_hidden_states", "output_attentions", "bos_token_id", "eos_token_id", "pad_token_id", "padding_idx"),
+    *("training", "gradient_checkpointing", "max_seq_len_cached", "quantization_config"),
+}
 _ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters")
+_THIS_PROCESS = secrets.token_hex(8)
+_hash_of_digest: dict[bytes, str] = {}
 
 
-@lru_cache(maxsize=256)
-def _file_hash(path: Path, *changed: int) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+class Identity(NamedTuple):
+    revision: str
+    variant: str | None = None  # set if it has its checkpoint's weights, and yet rounds in another way
 
 
-def folder_revision(folder: Path) -> str:
-    """A hash of every byte of the configuration and the weights."""
-    files = sorted([folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
-    return "content-" + digest([_file_hash(f, f.stat().st_size, f.stat().st_ctime_ns) for f in files])
+def foreign_code(model: "PreTrainedModel") -> str | None:
+    """A tag for the user's own hooks and modules in a model, if it has any. It holds for as long as they stay."""
+    everywhere = nn.modules.module
+    found = [*everywhere._global_forward_hooks.items(), *everywhere._global_forward_pre_hooks.items()]
+    for module in model.modules():
+        found += [*module._forward_hooks.items(), *module._forward_pre_hooks.items()]
+        forward = getattr(module, "_old_forward", module.forward)  # accelerate wraps it, to move tensors
+        found += [
+            (id(getattr(forward, "__func__", forward)), forward),
+            (id(module), getattr(module, "_hf_hook", nn.Module)),
+        ]
+    foreign = [number for number, code in found if not _is_known(code)]
+    return digest([_THIS_PROCESS, foreign]) if foreign else None
 
 
-def _tensor_hash(tensor: Any) -> str:
-    import torch
-
-    if tensor.is_meta:  # offloaded to disk
-        return "meta"
-    data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
-    whole = len(data) // 8192 * 8192
-    # Row and column sums of the bits are made where the tensor lies, and change with any real edit.
-    words = (data if data.storage_offset() % 8 == 0 else data.clone())[:whole].view(torch.int64).view(-1, 1024)
-    parts = words.sum(0), words.sum(1), data[whole:]
-    return xxhash.xxh3_64_hexdigest(b"".join(part.cpu().numpy().tobytes() for part in parts))
+def _is_known(code: object) -> bool:
+    while isinstance(code, partial):
+        code = code.func
+    return (getattr(code, "__module__", None) or "").partition(".")[0] in _KNOWN_CODE
 
 
-def loaded_revision(model: Any, name: str) -> str:
-    """The revision of the checkpoint that a model came from, if it still equals it; else a hash of its own."""
-    hashes = {key: _tensor_hash(parameter) for key, parameter in model.named_parameters()}
-    folder = _checkpoint(model, name)
-    if folder is not None:
-        revision = folder.name if folder.parent.name == "snapshots" else folder_revision(folder)
-        saved = _saved_hashes(folder, revision, model.dtype)
-        # Loading renames tensors by changing their prefixes, so the last parts of their names are compared.
-        if all((_suffix(key), value) in saved for key, value in hashes.items()):
-            return revision
+def identify(model: "PreTrainedModel", name: str) -> Identity:
+    """The checkpoint's revision, if the model has its weights, settings and modules; else a hash of its own."""
+    weights = {key: _tensor_hash(parameter) for key, parameter in model.named_parameters()}
+    structure, buffers = _structure(model), _buffers(model)
+    if (folder := _checkpoint(model, name)) is not None:
+        revision = commit_of(folder) or folder_revision(folder)
+        saved = _saved(folder, revision, type(model), type(model.config), model.dtype)  # type: ignore[arg-type]
+        if saved and _has_structure(structure, saved.structure) and _has_weights(model, weights, saved.tensors):
+            gaps = {_buffer_gap(key, buffer, saved) for key, buffer in buffers.items()}
+            if "changed" not in gaps:
+                return Identity(revision, "rounded buffers" if "rounded" in gaps else None)
     adapters = [
-        [repr(getattr(m, key, None)) for key in _ADAPTER_STATE] for m in model.modules() if hasattr(m, "base_layer")
+        [repr(getattr(module, key, None)) for key in _ADAPTER_STATE]
+        for module in model.modules()
+        if hasattr(module, "base_layer")
     ]
-    return "content-" + digest([hashes, adapters, model.config.to_json_string()])
+    held = {key: _tensor_hash(buffer) for key, buffer in buffers.items()}
+    return Identity("content-" + digest([weights, held, adapters, structure]))
+
+
+def _structure(model: "PreTrainedModel") -> dict[str, dict[str, str]]:
+    """The settings, and each module's class and plain attributes, such as an attention's scale."""
+    found = {"config": dict(_settings(model.config.to_dict()))}
+    for name, module in model.named_modules(remove_duplicate=False):
+        plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | None)}
+        found[name] = {"class": type(module).__name__, **dict(_settings(plain))}
+    return found
+
+
+def _settings(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if key in _HARMLESS or str(key).startswith("_"):
+            continue
+        if isinstance(value, Mapping):
+            yield from _settings(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", repr(list(value) if isinstance(value, tuple) else value)
+
+
+def _has_structure(ours: Mapping[str, Mapping[str, str]], saved: Mapping[str, Mapping[str, str] | None]) -> bool:
+    """Loading and running add attributes of their own, so only the checkpoint's are compared."""
+    if ours.keys() != saved.keys() or ours["config"] != saved["config"]:
+        return False
+    return all(module is None or module.items() <= ours[name].items() for name, module in saved.items())
+
+
+def _buffers(model: "PreTrainedModel") -> dict[str, Tensor]:
+    found = dict(model.named_buffers())
+    for name, module in model.named_modules():
+        if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            # These rewrite their table as they run, from an original that they keep.
+            found = {key: each for key, each in found.items() if not key.startswith(name) or "original" in key}
+    return found
+
+
+class _Saved(NamedTuple):
+    """What a checkpoint gives when it is loaded afresh."""
+
+    structure: dict[str, dict[str, str] | None]  # None for a module that a quantizer replaces
+    tensors: set[tuple[str, str]]  # the end of each stored tensor's name, and its hash
+    buffers: dict[str, Tensor]
+
+
+def _buffer_gap(key: str, buffer: Tensor, saved: _Saved) -> str | None:
+    if (_suffix(key), _tensor_hash(buffer)) in saved.tensors:
+        return None
+    ours, fresh = buffer.cpu(), saved.buffers.get(key)
+    if fresh is None or fresh.shape != ours.shape:
+        return "changed"
+    if torch.allclose(fresh.double(), ours.double(), rtol=1e-6, atol=0):  # a table may be computed on another device
+        return None
+    return "rounded" if torch.equal(fresh.to(ours.dtype), ours) else "changed"  # as `model.to(dtype)` leaves it
+
+
+def _has_weights(model: "PreTrainedModel", hashes: Mapping[str, str], saved: set[tuple[str, str]]) -> bool:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # Loading fuses some tensors, such as a block's experts. They are taken apart again, a module at a time.
+    unmatched: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, parameter in model.named_parameters():
+        if (_suffix(key), hashes[key]) not in saved:
+            unmatched[key.rpartition(".")[0]][key] = parameter.detach()
+    return all(
+        (_suffix(key), _tensor_hash(tensor)) in saved
+        for fused in unmatched.values()
+        for key, tensor in revert_weight_conversion(model, fused).items()
+    )
 
 
 def _suffix(key: str) -> str:
+    """Loading renames tensors by changing their prefixes, so only the last parts of their names are compared."""
     parts = key.split(".")
     return ".".join(parts[next((i for i, part in enumerate(parts) if part.isdecimal()), -1) :])
 
 
-def _checkpoint(model: Any, name: str) -> Path | None:
+def _checkpoint(model: "PreTrainedModel", name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     if name and Path(name).is_dir():
@@ -71,11 +167,54 @@ def _checkpoint(model: Any, name: str) -> Path | None:
 
 
 @lru_cache(maxsize=4)
-def _saved_hashes(folder: Path, revision: str, dtype: Any) -> set[tuple[str, str]]:
+def _saved(
+    folder: Path,
+    revision: str,
+    model_class: type["PreTrainedModel"],
+    config_class: type["PreTrainedConfig"],
+    dtype: torch.dtype,
+) -> _Saved | None:
+    from accelerate import init_empty_weights
     from safetensors import safe_open
 
-    found = set()
+    if (folder / "adapter_config.json").exists():  # loading the folder would add an adapter to these weights
+        return None
+    config = config_class.from_pretrained(folder)
+    with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
+        fresh = model_class._from_config(config, dtype=dtype)
+    structure: dict[str, dict[str, str] | None] = dict(_structure(fresh))
+    if getattr(config, "quantization_config", None):
+        structure |= {name: None for name, module in fresh.named_modules() if isinstance(module, nn.Linear)}
+    tensors = set()
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
-            found |= {(_suffix(key), _tensor_hash(file.get_tensor(key).to(dtype))) for key in list(file.keys())}
-    return found
+            for key in list(file.keys()):
+                tensor = file.get_tensor(key)
+                forms = {tensor.dtype, dtype} if tensor.is_floating_point() else {tensor.dtype}  # some are never cast
+                tensors |= {(_suffix(key), _tensor_hash(tensor.to(form))) for form in forms}
+    return _Saved(structure, tensors, dict(fresh.named_buffers()))
+
+
+def _tensor_hash(tensor: Tensor) -> str:
+    """A hash of every byte, the same on every device."""
+    if tensor.is_meta:  # offloaded, so its values can't be seen: it matches nothing
+        return _THIS_PROCESS
+    if hasattr(tensor, "__tensor_flatten__"):  # quantized: a wrapper of several plain tensors
+        return digest([_tensor_hash(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]])
+    data = tensor.data.contiguous().reshape(-1).view(torch.uint8)
+    if data.is_cpu:
+        return xxhash.xxh3_64_hexdigest(data.numpy().data)
+    key = _digest_on_device(data)
+    if key not in _hash_of_digest:
+        _hash_of_digest[key] = _tensor_hash(data.cpu())
+    return _hash_of_digest[key]
+
+
+def _digest_on_device(data: Tensor) -> bytes:
+    """Random sums of the bytes, made where they lie, so that a GPU's weights are copied back only once."""
+    row, rows_at_once = 1 << 14, 1 << 11  # bytes; each step then widens 32 MiB
+    whole = len(data) // row * row
+    words = (data if data.storage_offset() % 4 == 0 else data.clone())[:whole].view(torch.int32).view(-1, row // 4)
+    factors = torch.randint(1 << 62, (row // 4,), generator=torch.Generator().manual_seed(0)).to(data.device)
+    sums = [(part.long() * factors).sum(1).view(torch.uint8) for part in words.split(rows_at_once)]
+    return xxhash.xxh3_128_digest(torch.cat([*sums, data[whole:]]).cpu().numpy().data)

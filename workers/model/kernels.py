@@ -1,57 +1,91 @@
 """Faster ways to compute some of a model's modules, which differ from its own only in rounding."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from streambank.workers.model.widening import has_onednn, is_emulated, onednn_linear, widened_linear
+
 Forward = Callable[[Tensor], Tensor]
 COPY_BYTES = 1 << 30  # the most for a second copy of the weights: free memory says nothing of a container's limit
+TYPICAL_ROWS = 1024  # of a pass on a CPU; oneDNN lays a weight out for a number of rows
 
 
 def faster_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
     modules = [module for module in model.modules() if "forward" not in module.__dict__]
     gelu = partial(nn.functional.gelu, approximate="tanh")  # one pass over memory in place of eight
-    linears: list[Any] = [module for module in modules if _suits_onednn(module)] if _has_onednn() else []
-    copy = sum(module.weight.nbytes for module in linears) < min(COPY_BYTES, psutil.virtual_memory().available // 8)
     return [
         *((module, gelu) for module in modules if type(module) is NewGELUActivation),
-        *((module, _onednn(module, copy)) for module in linears),
+        *((module, norm) for module in modules if (norm := _fused_norm(module))),
+        *_cpu_linears(modules),
     ]
 
 
-def _has_onednn() -> bool:
-    """These operators are private to torch, so a build may lack them."""
-    names = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
-    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in names)
+def _fused_norm(module: nn.Module) -> Forward | None:
+    """One kernel in place of ten for an RMS norm on a GPU, if one of the two usual forms gives the module's result."""
+    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not type(module).__name__.endswith("RMSNorm") or not isinstance(weight, Tensor) or not isinstance(eps, float):
+        return None
+    if weight.device.type != "cuda" or weight.ndim != 1:
+        return None
+    shape, plain, offset = tuple(weight.shape), weight.detach(), 1 + weight.detach().float()
+
+    def scaled(x: Tensor) -> Tensor:
+        return nn.functional.rms_norm(x, shape, plain, eps)
+
+    def scaled_about_one(x: Tensor) -> Tensor:  # Gemma's form; 1 + weight needs float32
+        return nn.functional.rms_norm(x.float(), shape, offset, eps).to(x.dtype)
+
+    sample = torch.linspace(-1, 3, len(weight), device=weight.device, dtype=weight.dtype)[None]
+    expected = module.forward(sample)
+    for form in (scaled, scaled_about_one):
+        if torch.allclose(form(sample), expected, rtol=4 * torch.finfo(weight.dtype).eps, atol=0):
+            return form
+    return None
 
 
-def _suits_onednn(module: Any) -> bool:
-    if type(module) not in (nn.Linear, Conv1D) or type(module.weight) is not nn.Parameter:
-        return False
-    if module.weight.device.type != "cpu":
-        return False
-    dtype = module.weight.dtype
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def _onednn(module: Any, copy: bool) -> Forward:
+def _cpu_linears(modules: list[nn.Module]) -> list[tuple[nn.Module, Forward]]:
     """Torch's default float32 library runs at half oneDNN's rate on AMD cores.
 
-    A copy of the weight in oneDNN's own layout saves rearranging it at every call.
+    A copy of each weight in oneDNN's own layout, if there is room, saves rearranging or widening it at every call.
     """
-    weight = module.weight.detach() if type(module) is nn.Linear else module.weight.detach().t()
-    if copy:
-        weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: linear(x, weight, module.bias, "none", [], "")
+    linears = []
+    for module in modules:
+        weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+        if type(module) in (nn.Linear, Conv1D) and type(weight) is nn.Parameter and weight.device.type == "cpu":
+            matrix = weight.detach() if type(module) is nn.Linear else weight.detach().t()
+            linears.append((module, matrix, bias, is_emulated(weight.dtype, weight.device)))
+    size = sum(4 * weight.numel() if widen else weight.nbytes for _, weight, _, widen in linears)
+    copy = has_onednn() and size < min(COPY_BYTES, psutil.virtual_memory().available // 8)
+    return [
+        (module, _linear(weight, bias, widen, copy)) for module, weight, bias, widen in linears if widen or has_onednn()
+    ]
+
+
+def _linear(weight: Tensor, bias: Tensor | None, widen: bool, copy: bool) -> Forward:
+    if not copy:
+        return partial(widened_linear if widen else onednn_linear, weight=weight, bias=bias)
+    if widen:
+        wide = _linear(weight.float(), None if bias is None else bias.float(), widen=False, copy=True)
+        return lambda x: wide(x.float()).to(x.dtype)
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+    return partial(onednn_linear, weight=laid_out, bias=bias)
+
+
+def attention_kernels(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Keep cuDNN out: it builds a plan for each new shape, in 55 to 440 ms, and our shapes rarely repeat."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def steady_memory() -> None:

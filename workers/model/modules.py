@@ -1,48 +1,28 @@
-"""The parts of a Hugging Face decoder that we touch, and hooks that leave it as they found it."""
+"""The parts of a Hugging Face decoder that we touch, and changes that leave it as they found it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from streambank.errors import StreambankError
-from streambank.workers.engine.runs import Write
+from streambank.workers.model.sites import LAYER_EMBEDDING, TOKEN_EMBEDDING, Site
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+BlockOutput = Tensor | tuple[Tensor, ...] | list[Tensor]
+Output = TypeVar("Output", bound=BlockOutput)
+_ABSENT = object()
 
 
 class Stop(Exception):
     """Ends a forward pass whose remaining layers are not needed."""
 
 
-class Scores(NamedTuple):
-    """What is read at the last token of each run."""
-
-    logits: np.ndarray  # (run, choice)
-    top_token: np.ndarray
-    top_logprob: np.ndarray
-    choice_prob: np.ndarray
-
-    @classmethod
-    def of(cls, logits: Tensor, choices: Tensor) -> "Scores":
-        logits = logits.float()
-        chosen = logits.gather(1, choices.to(logits.device))
-        best, top = logits.max(1)
-        # exp is slow where it underflows, and those terms are far below float32's resolution.
-        total = best + logits.sub_(best[:, None]).clamp_(min=-60).exp_().sum(1).log()
-        parts = chosen, top.int(), best - total, (chosen - total[:, None]).exp().sum(1)
-        return cls(*(part.cpu().numpy() for part in parts))
-
-    @classmethod
-    def join(cls, parts: Sequence["Scores"]) -> "Scores":
-        return cls(*map(np.concatenate, zip(*parts)))
-
-    def take(self, rows: Any) -> "Scores":
-        return Scores(*(part[rows] for part in self))
-
-
-def find_blocks(model: Any) -> nn.ModuleList:
+def find_blocks(model: "PreTrainedModel") -> nn.ModuleList:
     depth = model.config.get_text_config().num_hidden_layers
     for module in [*model.get_decoder().modules(), *model.modules()]:
         if isinstance(module, nn.ModuleList) and len(module) == depth:
@@ -52,52 +32,64 @@ def find_blocks(model: Any) -> nn.ModuleList:
     )
 
 
-def hidden_of(output: Any) -> Tensor:
+def token_tables(model: "PreTrainedModel") -> dict[Site, nn.Module]:
+    """Each module that looks a token's id up. Together they are all that the model knows of the token."""
+    tables = {TOKEN_EMBEDDING: model.get_input_embeddings()}
+    for name, module in model.named_modules():
+        if name.endswith("embed_tokens_per_layer"):
+            tables[LAYER_EMBEDDING] = module
+    return tables
+
+
+def mixes_tokens_outside_attention(blocks: nn.ModuleList) -> bool:
+    return any(isinstance(module, nn.Conv1d) for module in blocks.modules())
+
+
+def hidden_of(output: BlockOutput) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
-def with_hidden(output: Any, hidden: Tensor) -> Any:
+def with_hidden(output: Output, hidden: Tensor) -> Output:
     """A block's output in the same form, with another residual stream."""
-    return hidden if isinstance(output, Tensor) else type(output)([hidden, *output[1:]])
-
-
-def apply_writes(state: Tensor, writes: Sequence[tuple[int, Write]]) -> None:
-    """Edit (token, hidden) in place. Each write comes with the row of its token 0. Sums are made in float32."""
-    for add in (False, True):
-        if chosen := [(row, write) for row, write in writes if write.add == add]:
-            at = torch.from_numpy(np.concatenate([row + write.at for row, write in chosen])).to(state.device)
-            values = torch.from_numpy(np.concatenate([write.values for _, write in chosen])).to(state.device)
-            state[at] = (state[at].float() + values if add else values).to(state.dtype)
+    form: BlockOutput = output
+    return cast(Output, hidden if isinstance(form, Tensor) else type(form)([hidden, *form[1:]]))
 
 
 @contextlib.contextmanager
-def forwards(replacements: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
-    """Give modules other `forward` methods for a while."""
+def attributes(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
+    """Give objects other attributes for a while, such as another `forward`. Each change is (owner, name, value)."""
     saved = []
     try:
-        for module, forward in replacements:
-            saved.append((module.__dict__, module.__dict__.get("forward")))
-            module.__dict__["forward"] = forward
+        for owner, name, value in changes:
+            saved.append((owner.__dict__, name, owner.__dict__.get(name, _ABSENT)))
+            owner.__dict__[name] = value
         yield
     finally:
-        for attributes, previous in reversed(saved):
-            if previous is None:
-                del attributes["forward"]
+        for held, name, previous in reversed(saved):
+            if previous is _ABSENT:
+                del held[name]
             else:
-                attributes["forward"] = previous
+                held[name] = previous
+
+
+def attention_by(model: "PreTrainedModel", implementation: str) -> tuple[object, str, object]:
+    """The change, for `attributes`, that gives a model another attention function."""
+    return model.config.get_text_config(), "_attn_implementation_internal", implementation
 
 
 @contextlib.contextmanager
-def float32_head(model: Any, choices: Tensor) -> Iterator[None]:
-    """Unembed the last rows' `choices` in float32, ahead of any soft-capping that the model applies."""
+def float32_head(model: "PreTrainedModel", targets: Tensor, rows: Tensor | slice = slice(None)) -> Iterator[None]:
+    """Unembed the `targets` (row, target) of these rows in float32, ahead of any soft-capping or hook."""
 
     def refine(head: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if output.dtype == torch.float32 or type(head) is not nn.Linear or head.weight.is_meta:
             return output.float()
-        output, wanted = output.float(), choices.to(output.device)
-        exact = torch.einsum("rch,rh->rc", head.weight[wanted].float(), inputs[0][0, -len(wanted) :].float())
-        output[0, -len(wanted) :].scatter_(1, wanted, exact if head.bias is None else exact + head.bias[wanted])
+        output, wanted = output.float(), targets.to(output.device)
+        own = rows if isinstance(rows, slice) else rows.to(output.device)
+        exact = torch.einsum("rch,rh->rc", head.weight[wanted].float(), inputs[0][0, own].float())
+        numbers = torch.arange(output.shape[1], device=output.device)[own]
+        output[0, numbers[:, None], wanted] = exact if head.bias is None else exact + head.bias[wanted]
         return output
 
-    with model.get_output_embeddings().register_forward_hook(refine):
+    with model.get_output_embeddings().register_forward_hook(refine, prepend=True):
         yield

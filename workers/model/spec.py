@@ -1,127 +1,177 @@
 """Which model a job means: resolved once, on the driver, without loading weights."""
 
-import json
 import os
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 from streambank.errors import StreambankError, listing
+from streambank.layers import layer_label
 from streambank.store.plan import digest
-from streambank.workers.model.identity import folder_revision, loaded_revision
+from streambank.workers.model.checkpoints import folder_revision, locate, require_weights, stored_bytes, stored_dtype
+from streambank.workers.model.lock import MODEL_LOCK
+from streambank.workers.model.sites import EMBED, Site
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 DTYPES = ("float32", "bfloat16", "float16")
+HOOKS = "+hooks-"  # joins a revision and the tag of the user's own code in the model
 _REMOTE_CODE = "If you trust the code that it ships, pass trust_remote_code=True."
+
+
+class Pinned(TypedDict):
+    revision: str | None
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     name: str  # a hub name, or an absolute folder
-    revision: str  # a hub commit, or "content-" and a hash of the weights
+    revision: str  # a hub commit, or "content-" and a hash; then `HOOKS` and a tag, if it has any
     dtype: str
     n_layers: int
     hidden: int
     vocab: int
     context: int | None
     trust_remote_code: bool = False
-    loaded: Any = field(default=None, compare=False, repr=False)
+    loaded: "PreTrainedModel | None" = field(default=None, compare=False, repr=False)
+    variant: str | None = None  # what else decides its numbers, and so whether a store may be resumed
+    dtype_is_guessed: bool = field(default=False, compare=False)  # neither the caller nor the config gave one
 
     @property
     def id(self) -> str:
         return digest(self.revision)
 
     @property
-    def options(self) -> dict[str, Any]:
+    def is_hooked(self) -> bool:
+        return HOOKS in self.revision
+
+    @property
+    def revisions(self) -> set[str]:
+        """Those whose trials and vectors this model takes: its own, and that of itself without hooks."""
+        return {self.revision, self.revision.partition(HOOKS)[0]}
+
+    @property
+    def options(self) -> Pinned:
         """Arguments of `from_pretrained` that pin this model."""
-        commit = None if self.revision.startswith("content-") else self.revision
-        return {"revision": commit, "trust_remote_code": self.trust_remote_code}
+        return {"revision": commit_in(self.revision), "trust_remote_code": self.trust_remote_code}
 
-    def layer(self, layer: Any) -> int:
-        """A block's number; -1 stands for "embed" in the result."""
-        if layer == "embed":
-            return -1
-        if isinstance(layer, bool) or not hasattr(layer, "__index__") or not -self.n_layers <= layer < self.n_layers:
-            raise StreambankError(
-                f"There is no layer {layer!r}: this model has blocks 0 to {self.n_layers - 1}. "
-                "Use one of those, -1 for the last, or 'embed'."
-            )
-        return int(layer) % self.n_layers
+    def site(self, layer: int | str) -> Site:
+        """The site of the residual stream that a user means by a layer."""
+        label = layer_label(layer, self.n_layers)
+        if label == "embed":
+            return EMBED
+        if not isinstance(label, int):
+            raise StreambankError(f"There is no layer {layer!r}. Use a block's number, -1 for the last, or 'embed'.")
+        return Site(label)
 
-    def skeleton(self) -> Any:
+    def config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        return self.loaded.config if self.loaded is not None else AutoConfig.from_pretrained(self.name, **self.options)
+
+    def skeleton(self) -> "PreTrainedModel":
         """The model without weights."""
         import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
 
         if self.loaded is not None:
             return self.loaded
-        with torch.device("meta"):
-            config = AutoConfig.from_pretrained(self.name, **self.options)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+        config = self.config()
+        with MODEL_LOCK, torch.device("meta"):
+            return auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
 
     def weight_bytes(self) -> int:
-        return sum(p.numel() for p in self.skeleton().parameters()) * (4 if self.dtype == "float32" else 2)
+        if self.loaded is not None:
+            from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
+
+            tensors = [*self.loaded.parameters(), *self.loaded.buffers()]
+            inner = [
+                getattr(each, name) for each in tensors if is_wrapper(each) for name in each.__tensor_flatten__()[0]
+            ]
+            return sum(each.nbytes for each in [*tensors, *inner] if not is_wrapper(each))
+        is_quantized = getattr(self.config(), "quantization_config", None)
+        if is_quantized and (stored := stored_bytes(self.name, self.options["revision"]).total()):
+            return stored
+        return sum(each.numel() for each in self.skeleton().parameters()) * (4 if self.dtype == "float32" else 2)
 
 
-def locate(name: str | os.PathLike[str], revision: str | None = None) -> tuple[str, str | None]:
-    """A model's absolute folder or hub name, and its hub commit if it has one."""
-    from huggingface_hub import hf_hub_download
+def commit_in(revision: str) -> str | None:
+    """The hub commit that a revision names, if it names one."""
+    return None if revision.startswith("content-") else revision.partition(HOOKS)[0]
 
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            hint = "Load the adapter with peft and pass the model." if (path / "adapter_config.json").exists() else ""
-            raise StreambankError(f"{path} has no config.json, so it is not a Hugging Face model folder. {hint}")
-        path = path.resolve()
-        return str(path), path.name if path.parent.name == "snapshots" and len(path.name) == 40 else None
-    try:
-        return str(name), Path(hf_hub_download(str(name), "config.json", revision=revision)).parent.name
-    except (OSError, ValueError) as error:
-        raise StreambankError(
-            f"{str(name)!r} is not a folder, and the Hugging Face hub did not give a model of that name "
-            f"({type(error).__name__}). Check the spelling; for a gated model, accept its terms and set HF_TOKEN."
-        ) from error
+
+def auto_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
+    """Some language models, such as Mistral Small 3, load only together with their vision tower."""
+    import transformers as hf
+
+    kind = type(config)
+    with_images = kind not in hf.MODEL_FOR_CAUSAL_LM_MAPPING and kind in hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return hf.AutoModelForImageTextToText if with_images else hf.AutoModelForCausalLM
 
 
 def resolve(
-    model: Any, dtype: Any = None, revision: str | None = None, trust_remote_code: bool = False, weights: bool = True
+    model: object,
+    dtype: object = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    weights: bool = True,
 ) -> ModelSpec:
     """Pin a hub name, a folder or a loaded model. `weights=False` is for work that needs only the tokenizer."""
+    asked = str(dtype).removeprefix("torch.") if dtype else None
+    if asked and asked not in DTYPES:
+        raise StreambankError(f"Unknown dtype {asked!r}. Use one of: {listing(DTYPES)}.")
+    with MODEL_LOCK:
+        if isinstance(model, str | os.PathLike):
+            return _resolve_named(model, asked, revision, trust_remote_code, weights)
+        return _resolve_loaded(_unwrap(model), asked, trust_remote_code, weights)
+
+
+def _resolve_named(
+    model: str | os.PathLike[str], dtype: str | None, revision: str | None, trusted: bool, weights: bool
+) -> ModelSpec:
     from transformers import AutoConfig
 
-    dtype = dtype and str(dtype).removeprefix("torch.")
-    if dtype and dtype not in DTYPES:
-        raise StreambankError(f"Unknown dtype {dtype!r}. Use one of: {listing(DTYPES)}.")
-    if isinstance(model, str | os.PathLike):
-        name, commit = locate(model, revision)
-        try:
-            config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError) as error:
-            raise StreambankError(
-                f"transformers can't read {name}: {str(error).splitlines()[0]} {_REMOTE_CODE}"
-            ) from error
-        if weights and os.path.isdir(name):
-            _require_weights(Path(name))
-        revision, loaded = commit or (folder_revision(Path(name)) if weights else "content-"), None
-        dtype = dtype or str(config.dtype or config.get_text_config().dtype or "float32").removeprefix("torch.")
-    else:
-        loaded = _unwrap(model)
-        config, own = loaded.config, str(loaded.dtype).removeprefix("torch.")
-        if dtype and dtype != own:
-            raise StreambankError(
-                f"The loaded model is {own}, not {dtype}. Load it with dtype={dtype!r}, or drop dtype."
-            )
-        name, dtype = config.name_or_path, own
-        name = os.path.abspath(name) if os.path.isdir(name) else name
-        revision = loaded_revision(loaded, name) if weights else "content-"
+    name, commit = locate(model, revision)
+    try:
+        config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trusted)
+    except (OSError, ValueError) as error:
+        raise StreambankError(f"transformers can't read {name}: {str(error).splitlines()[0]} {_REMOTE_CODE}") from error
+    shape = _shape(config, name)
+    if weights and os.path.isdir(name):
+        require_weights(Path(name))
+    revision = commit or (folder_revision(Path(name)) if weights else "content-")
+    given = dtype or config.dtype or config.get_text_config().dtype
+    dtype = str(given or (stored_dtype(name, commit) if weights else "float32")).removeprefix("torch.")
+    return ModelSpec(name, revision, dtype, *shape, trusted, dtype_is_guessed=not given)
+
+
+def _resolve_loaded(model: "PreTrainedModel", dtype: str | None, trusted: bool, weights: bool) -> ModelSpec:
+    from streambank.workers.model.identity import foreign_code, identify
+
+    own, name = str(model.dtype).removeprefix("torch."), model.config.name_or_path
+    if dtype and dtype != own:
+        raise StreambankError(f"The loaded model is {own}, not {dtype}. Load it with dtype={dtype!r}, or drop dtype.")
+    name = os.path.abspath(name) if os.path.isdir(name) else name
+    shape = _shape(model.config, name)
+    revision, variant = identify(model, name) if weights else ("content-", None)
+    if tag := foreign_code(model):
+        # The same hook may do something else in the next call, so no call resumes another's store.
+        revision, variant = revision + HOOKS + tag, f"hooks, which may have changed ({secrets.token_hex(4)})"
+    return ModelSpec(name, revision, own, *shape, trusted, model, variant)
+
+
+def _shape(config: "PreTrainedConfig", name: str) -> tuple[int, int, int, int | None]:
+    """Depth, width, vocabulary and context length."""
     if getattr(config, "is_encoder_decoder", False):
         raise StreambankError(f"{name} is an encoder-decoder model. streambank needs a decoder-only one.")
     text = config.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
-    shape = text.num_hidden_layers, text.hidden_size, text.vocab_size, context if context and context > 0 else None
-    return ModelSpec(name, revision, dtype, *shape, trust_remote_code, loaded)
+    return text.num_hidden_layers, text.hidden_size, text.vocab_size, context if context and context > 0 else None
 
 
-def _unwrap(model: Any) -> Any:
+def _unwrap(model: object) -> "PreTrainedModel":
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise StreambankError("Prompt-tuning adapters add hidden tokens, which is not supported. LoRA and its kin are.")
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -130,13 +180,3 @@ def _unwrap(model: Any) -> Any:
             f"`model` is a {type(model).__name__}. Give a hub name, a folder, or a model from AutoModelForCausalLM."
         )
     return model
-
-
-def _require_weights(folder: Path) -> None:
-    if not [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]:
-        raise StreambankError(f"{folder} holds no weights (model.safetensors). Download or save the whole model there.")
-    for index in folder.glob("model.safetensors.index.json"):
-        if lost := sorted(
-            f for f in set(json.loads(index.read_text())["weight_map"].values()) if not (folder / f).exists()
-        ):
-            raise StreambankError(f"{folder} lacks the weight files {listing(lost)}. Download the model again.")

@@ -1,18 +1,22 @@
-"""Stand-in GPUs: tensors that compute on the CPU, say that they are on a card, and keep CUDA's rules of placement.
+"""Stand-in GPUs: tensors that compute on the CPU, say that they are on a card, and keep CUDA's rules.
 
-They catch a tensor on the wrong device and take the GPU branches. They show nothing of kernels, streams or speed.
+They catch a tensor on the wrong device and a copy that does not wait for its values, take the GPU branches, and count
+what would be slow on a real card. They show nothing of speed itself.
 """
 
 import contextlib
 import threading
+from collections import Counter
 from unittest import mock
 
+import numpy as np
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 CPU = torch.device("cpu")
+READ_BACK = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "allclose", "equal"}
 ACROSS_DEVICES = {"copy_", "view_as", "expand_as", "is_same_size"}
 
 
@@ -55,21 +59,88 @@ def move(tensor, *args, device=None, dtype=None, **_):
     return mark(tensor.to(dtype or tensor.dtype, copy=device != where(tensor)), device)
 
 
+class Stream:
+    """Work on a stream other than the default must first wait for an event that follows the work it reads."""
+
+    current = threading.local()
+
+    def __init__(self, device=None):
+        self.has_waited = False
+
+    def record_event(self):
+        return "event"
+
+    def wait_event(self, event):
+        self.has_waited = event == "event"
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    Stream.current.stream = stream
+    try:
+        yield
+    finally:
+        Stream.current.stream = None
+
+
+def count_attention(counts, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **_):
+    """What CUDA's kernels would make of a call, by the rules in torch's source."""
+    counts["attention calls"] += 1
+    is_half, is_grouped = query.dtype != torch.float32, query.shape[1] != key.shape[1]
+    if is_causal:
+        counts["causal calls"] += 1
+        counts["refused causal calls"] += query.shape[2] != key.shape[2] or (is_grouped and not is_half)
+    if attn_mask is not None:
+        is_aligned = attn_mask.stride(-1) == 1 and all(step % 8 == 0 for step in attn_mask.stride()[:-1])
+        counts["refused masked calls"] += is_grouped or attn_mask.dtype != query.dtype or not is_aligned
+    if is_half and torch.backends.cuda.cudnn_sdp_enabled():
+        counts["cuDNN plan", tuple(query.shape), tuple(key.shape)] = 1
+
+
+def is_blocking(name, args, kwargs, own):
+    """Whether the host would wait for the card, or for a copy to it."""
+    if name in ("to", "cpu"):
+        target = kwargs.get("device") or next((a for a in args[1:] if isinstance(a, str | torch.device)), own)
+        target = CPU if name == "cpu" else card(target)
+        is_async = kwargs.get("non_blocking") and getattr(args[0], "pinned", False)
+        return (own == CPU) != (target == CPU) and not is_async
+    if name in ("as_tensor", "tensor"):
+        return own == CPU and card(kwargs.get("device") or CPU) != CPU
+    if name in ("__getitem__", "__setitem__") and own != CPU:
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        on_host = [isinstance(i, np.ndarray | list) or (torch.is_tensor(i) and where(i) == CPU) for i in indices]
+        return any(on_host)
+    return (name in READ_BACK and own != CPU) or (name == "copy_" and where(args[0]) != where(args[1]))
+
+
 class Cards(TorchFunctionMode):
+    def __init__(self, counts):
+        self.counts = counts
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.__name__
-        name = func.__self__.__name__ if name == "__get__" else name
+        is_call, name = name not in ("__get__", "__len__"), func.__self__.__name__ if name == "__get__" else name
         operands = tensors(args, kwargs)
         own = where(operands[0]) if operands else CPU
         if func is torch.device:
             return func(*args, **kwargs)
+        self.counts["torch calls"] += is_call
+        self.counts["blocking copies"] += is_blocking(name, args, kwargs, own)
+        stream = getattr(Stream.current, "stream", None)
+        if is_call and stream and not stream.has_waited and any(where(each) != CPU for each in operands):
+            raise RuntimeError(f"{name} on a second stream may run before its inputs have been computed")
+        if name == "scaled_dot_product_attention" and own != CPU:
+            count_attention(self.counts, *args, **kwargs)
         if own != CPU and name in ("device", "is_cuda", "is_cpu"):
             return {"device": own, "is_cuda": True, "is_cpu": False}[name]
         if own != CPU and name in ("numpy", "__array__"):
             raise TypeError(f"can't convert a tensor on {own} to NumPy")
         if name in ("to", "type_as", "cpu"):
             return move(*args, **kwargs | ({"device": CPU} if name == "cpu" else {}))
-        kwargs.pop("pin_memory", None)
+        if kwargs.pop("pin_memory", None):
+            found = func(*args, **kwargs)
+            found.pinned = True
+            return found
         if kwargs.get("device") is not None and (device := card(kwargs["device"])).type != "meta":
             found = func(*args, **kwargs | {"device": CPU})
             return mark(found.clone() if operands else found, device)
@@ -86,22 +157,27 @@ class Cards(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def cards():
-    """Two stand-in GPUs, on this thread and those that it starts."""
-    run = threading.Thread.run
+def cards(free=(1 << 30, 1 << 30)):
+    """Two stand-in GPUs with this much memory free, on this thread and those that it starts. Gives their counts."""
+    run, counts = threading.Thread.run, Counter()
 
     def run_with_cards(thread):
-        with Cards():
+        with Cards(counts):
             run(thread)
 
-    streams = dict.fromkeys(["Stream", "stream", "current_stream"], mock.MagicMock())
-    patched = {"mem_get_info": lambda *_: (1 << 30, 1 << 30), "is_current_stream_capturing": lambda: False}
+    patched = {
+        **{"Stream": Stream, "current_stream": Stream, "stream": on_stream},
+        "mem_get_info": lambda device: (free[device.index], free[device.index]),
+        "is_current_stream_capturing": lambda: False,
+        "get_device_properties": lambda *_: mock.Mock(memory_clock_rate=2.6e6, memory_bus_width=5120),
+        "get_device_capability": lambda *_: (9, 0),
+    }
     with (
         mock.patch.object(threading.Thread, "run", run_with_cards),
-        mock.patch.multiple(torch.cuda, **patched, **streams),
-        Cards(),
+        mock.patch.multiple(torch.cuda, **patched),
+        Cards(counts),
     ):
-        yield
+        yield counts
 
 
 def place(model, blocks, count):
