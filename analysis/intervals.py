@@ -98,10 +98,12 @@ def auroc_interval(auroc: np.ndarray, per_class: np.ndarray) -> Interval:
 def r_squared_interval(score: np.ndarray, trials: np.ndarray, folds: int) -> Interval:
     """For a mean of folds' R², if errors are normal: an interval on the logarithm of the share left unexplained.
 
-    A fold's variance is taken about its own mean, which makes that share too large by m / (m - 3) for m trials.
+    A fold's variance is taken about its own mean, which makes that share too large in a small fold.
     """
     unexplained = np.maximum(1 - score, LEAST_UNEXPLAINED)
-    unbiased = unexplained * np.maximum(1 - 3 * folds / trials, 0)
-    # The second term is what remains with no signal: the errors of each fold's mean, and of the training mean.
-    spread = np.exp(Z * np.sqrt(4 * np.maximum(1 - unbiased, 0) / trials + 4 * folds / trials**2))
+    freedom = np.maximum(trials - 3 * folds, 0)  # the inverse of a variance of m values has a mean only for m > 3
+    unbiased = unexplained * freedom / (freedom + folds * (1 + 2 * np.maximum(score, 0)))
+    count = np.maximum(freedom, trials / 2)
+    # The second term is what remains with no signal: the error of each fold's mean.
+    spread = np.exp(Z * np.sqrt(4 * np.maximum(1 - unbiased, 0) / count + 2 * folds / count**2))
     return 1 - unexplained * spread, np.maximum(1 - unbiased / spread, score)

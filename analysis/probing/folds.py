@@ -13,14 +13,27 @@ def codes(values: np.ndarray | pd.Series) -> np.ndarray:
 
 def link(keys: Sequence[np.ndarray], size: int) -> np.ndarray:
     """Group numbers, such that trials that share any key, directly or through others, share a group."""
-    if len(keys) < 2:
-        return codes(keys[0]) if keys else np.arange(size)
+    groups = np.arange(size)
+    for key in map(codes, keys):
+        groups = _joined(groups, key)
+    return groups
+
+
+def firsts(groups: np.ndarray) -> np.ndarray:
+    """For each trial, the first one of its group."""
+    return np.unique(groups, return_index=True)[1][groups]
+
+
+def _joined(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    for coarse, fine in ((one, other), (other, one)):
+        if (coarse == coarse[firsts(fine)]).all():  # the usual case, which saves loading SciPy's graphs
+            return coarse
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    firsts = [np.unique(key, return_index=True)[1][key] for key in map(codes, keys)]
-    edges = np.tile(np.arange(size), len(keys)), np.concatenate(firsts)
-    return codes(connected_components(coo_array((np.ones(len(edges[0])), edges), (size, size)), directed=False)[1])
+    size = len(one)
+    edges = np.tile(np.arange(size), 2), np.concatenate([firsts(one), firsts(other)])
+    return codes(connected_components(coo_array((np.ones(2 * size), edges), (size, size)), directed=False)[1])
 
 
 def members_by_size(groups: np.ndarray) -> list[np.ndarray]:
@@ -56,8 +69,7 @@ def shuffles(values: np.ndarray, groups: np.ndarray, folds: np.ndarray, count: i
     """(trial, shuffle): the labels moved within each fold, in a way that keeps their dependence within groups."""
     random, groups = np.random.default_rng(seed), codes(groups)
     out = np.empty((len(values), count))
-    first = np.unique(groups, return_index=True)[1]
-    uniform = bool((values == values[first][groups]).all())
+    uniform = bool((values == values[firsts(groups)]).all())
     for fold in np.unique(folds) if count else ():
         rows = np.flatnonzero(folds == fold)
         local = codes(groups[rows])

@@ -11,7 +11,7 @@ import xarray as xr
 
 from streambank.analysis.groups import Names
 from streambank.analysis.probing.cells import CellJob, Problem, Site, memory_needed
-from streambank.analysis.probing.folds import assign_folds, codes, shuffles
+from streambank.analysis.probing.folds import assign_folds, codes, firsts, shuffles
 from streambank.analysis.probing.relatives import Relatives
 from streambank.analysis.probing.solvers import INNER_FOLDS
 from streambank.analysis.probing.targets import Target, column, read_covariates, read_target
@@ -138,7 +138,7 @@ class ProbeGrid:
         found = pd.factorize(column(self.data, folds)[self.wanted], sort=True)[0]
         if found.min() < 0 or found.max() < 1:
             raise StreambankError(f"The column {folds!r} must give every trial a fold, and have two or more. Fix it.")
-        if (split := found != found[np.unique(groups, return_index=True)[1]][groups]).any():
+        if (split := found != found[firsts(groups)]).any():
             raise UnfitTargetError(
                 f"The folds in {folds!r} part trial {self.data.trial.values[self.wanted][split][0]} from one with the "
                 "same tokens or group, which would leak. Give them one fold, or pass a number of folds."
@@ -184,8 +184,10 @@ class ProbeGrid:
 
     def worth(self) -> np.ndarray:
         """(position, target): how many independent trials are behind a score or, for classes, behind each class."""
-        splits = [split or self.base for split in self.splits]
-        return np.array([[_worth(t, self.wanted, split.groups) for t in self.targets] for split in splits])
+        worths = {
+            id(split): [_worth(t, self.wanted, split.groups) for t in self.targets] for split in self._made.values()
+        }
+        return np.array([worths[id(split or self.base)] for split in self.splits])
 
     def memory(self) -> int:
         width = self.data.sizes["hidden"] * (1 if self.against is None else 2)
@@ -220,12 +222,13 @@ def _against_at(data: xr.Dataset, against: Against) -> dict[str, int] | None:
 
 
 def _worth(target: Target, wanted: np.ndarray, groups: np.ndarray) -> float:
-    """Trials of one group that have one value count once."""
+    """If the target is a property of the groups, each counts once."""
     values = target.values[wanted]
-    table = pd.DataFrame({"group": groups, "value": values}).dropna()
-    if len(distinct := table.drop_duplicates()) == table.group.nunique():
-        table = distinct
+    known = ~np.isnan(values)
+    values, first = values[known], firsts(codes(groups[known]))
+    if (values == values[first]).all():
+        values = values[np.unique(first)]
     if target.classes is None:
-        return len(table)
-    counts = table.value.value_counts().to_numpy()
+        return len(values)
+    counts = np.unique(values, return_counts=True)[1]
     return len(counts) ** 2 / (2 * (1 / counts).sum())  # for two classes, the harmonic mean of their sizes

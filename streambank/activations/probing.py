@@ -124,7 +124,7 @@ def _table(grid: probes.ProbeGrid, covariates: list[str]) -> xr.Dataset:
 def _summary(grid: probes.ProbeGrid, result: xr.Dataset) -> xr.Dataset:
     """The scores, and `massive`: the trials that a cell was given and made no prediction for."""
     targets: dict[str, Any] = {} if "target" in result.dims else {"target": 0}
-    worth = xr.DataArray(grid.worth(), dims=("position", "target")).isel(targets)
+    worth = xr.Variable(("position", "target"), grid.worth()).isel(targets)
     tested = xr.Variable("position", [split is not None for split in grid.splits])
     given = xr.Variable(("target", "trial"), grid.labelled).isel(targets) & tested
     massive = (result.prediction.variable.isnull() & given).any([] if targets else ["target"])

@@ -91,7 +91,7 @@ def probe_transfer(
     }
     results = Results("transfer", {}, table, variables, dict.fromkeys(cell, 1), stores_behind(*sets.values()))
     job = cell_jobs(grid, gpu, placement, TransferJob)
-    worth = xr.DataArray(grid.worth(), dims=("position", "test"))
+    worth = xr.Variable(("position", "test"), grid.worth())
     result = results.compute(job, placement, None, "cells", summary=lambda found: summarise(found, worth))
     result = result.assign(converged=~result.failed).drop_vars("failed")
     warn_of_failed_fits(result)
