@@ -3,9 +3,10 @@
 import numpy as np
 import xarray as xr
 
-from streambank.analysis.intervals import Interval, Z, auroc_interval, r_squared_interval, t_quantile
+from streambank.analysis.intervals import LEAST_UNEXPLAINED, Interval, Z, auroc_interval, r_squared_interval, t_quantile
 
 CHANCE = 0.5  # of an AUROC; an R² has 0
+GAIN_VARIANCE = 0.7  # of one trial, for each unit of gain; chosen with benchmarks/coverage.py
 TIE = 1e-9  # scores this close are equal
 # Each part of the partition, as a sum of scores with these signs; and how far from 0 it can be, for AUROCs.
 _PARTS = {
@@ -32,6 +33,16 @@ def _over_folds(scores: np.ndarray, least: Interval, limits: tuple[np.ndarray, n
     return [mean, np.minimum(mean - margin, least[0]).clip(*limits), np.maximum(mean + margin, least[1]).clip(*limits)]
 
 
+def _gain_margin(gain: np.ndarray, worth: np.ndarray, is_auroc: np.ndarray) -> np.ndarray:
+    """A gain rests on the trials in which two models differ, so as for a count, its variance grows with it.
+
+    An AUROC moves in steps, and may show no gain where there is one: it gets the margin of the largest plausible gain.
+    """
+    unit = Z**2 * GAIN_VARIANCE / worth
+    unseen = np.where(is_auroc, unit / 2, LEAST_UNEXPLAINED)
+    return unseen + np.sqrt(unseen**2 + unit * abs(gain))
+
+
 def _signed_sum(terms: dict[str, np.ndarray], signs: dict[str, int]) -> np.ndarray:
     return np.sum([sign * terms[name] for name, sign in signs.items()], 0)
 
@@ -47,11 +58,9 @@ def summarise(result: xr.Dataset, worth: xr.Variable) -> xr.Dataset:
     for part, (signs, reach) in _PARTS.items() if "joint_score" in by_fold else ():
         scores = _signed_sum(by_fold, signs) - CHANCE * sum(signs.values()) * is_auroc[..., None]
         mean, limit = scores.mean(-1), np.where(is_auroc, reach, np.inf)
-        # A gain rests on the trials in which the models differ, and has at least the error of a count of them.
-        counted = 1 / trials + Z * np.sqrt(abs(mean) / (2 * trials))
-        # Nor can the scores' own errors cancel further than their sizes allow.
+        # The scores' own errors can cancel no further than their sizes allow.
         uncancelled = _signed_sum({name: (high - low) / 2 for name, (low, high) in least.items()}, signs)
-        margin = np.maximum(counted, abs(uncancelled))
+        margin = np.maximum(_gain_margin(mean, trials, is_auroc), abs(uncancelled))
         found[part] = _over_folds(scores, (mean - margin, mean + margin), (-limit, limit))
     suffixes = ("", "_low", "_high")
     variables = {name + suffix: (tuple(cells), each) for name in found for suffix, each in zip(suffixes, found[name])}
