@@ -86,7 +86,7 @@ def write_path():
 
 def read_path():
     shape, trials = replace(GEMMA, layers=4, positions=4, token_layers=None), 3000
-    arrays, jobs, _ = planned(shape, trials)
+    arrays, jobs = planned(shape, trials)
     block = widen(bfloat16_values(arrays["resid"].shards[0], 4, 4, 5376))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores()) as pool:
         store = Store.create(

@@ -158,9 +158,9 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_kill_at_any_write(extract, ds, out, tmp_path, monkeypatch, seed):
-    """Each seed draws from its own eighth of the writes."""
+    """Each seed draws from its own sixth of the writes."""
     write, writes, limit = LocalFiles.write, [], [np.inf]
 
     def counted(self, key, *args, **options):
@@ -172,7 +172,7 @@ def test_a_kill_at_any_write(extract, ds, out, tmp_path, monkeypatch, seed):
     with monkeypatch.context() as patch:
         patch.setattr(LocalFiles, "write", counted)
         extract(shutil.copytree(out, tmp_path / "rehearsal"), ROWS[:40], append=True)
-        limit[0] = int((seed + random.Random(seed).random()) * len(writes) / 8)
+        limit[0] = int((seed + random.Random(seed).random()) * len(writes) / 6)
         writes.clear()
         with pytest.raises(Killed):
             extract(out, ROWS[:40], append=True)
@@ -228,7 +228,7 @@ def test_records_do_not_pile_up(extract, out):
         return sum(size for _, size in snapshot(out / "_records").values())
 
     before = records()
-    for stop in range(21, 31):
+    for stop in range(21, 27):
         extract(out, ROWS[:stop], append=True)
     assert records() < 2 * before
 

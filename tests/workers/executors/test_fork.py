@@ -8,6 +8,7 @@ import torch
 from forks import in_child
 
 import streambank as sb
+from streambank.store.files import files_at
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def test_every_job_works_in_a_child(extract, ds, two_threads):
+def test_every_job_works_in_a_child(extract, ds, tmp_path, two_threads):
     few = ds.isel(trial=slice(40), layer=[1], position=[0])
 
     def jobs(out):
@@ -31,8 +32,14 @@ def test_every_job_works_in_a_child(extract, ds, two_threads):
             sb.sweep(few, sb.Replace(0), readout=tiny.CHOICES).logits.values,
         ]
 
+    expected = jobs(tmp_path / "parent")
+    for found, values in zip(in_child(lambda: jobs(tmp_path / "child")), expected, strict=True):
+        np.testing.assert_allclose(found, values, atol=1e-4)
+
+
+def test_a_child_uses_the_bucket_that_its_parent_has_used():
     with services.s3():
-        expected = jobs("s3://bucket/parent")
-        for found, values in zip(in_child(lambda: jobs("s3://bucket/child")), expected, strict=True):
-            np.testing.assert_allclose(found, values, atol=1e-4)
-        np.testing.assert_array_equal(in_child(lambda: sb.open("s3://bucket/parent").resid.values), expected[1])
+        files = files_at("s3://bucket/fork")
+        files.write("parent", [b"1"])
+        assert in_child(lambda: files.write("child", [files.read("parent"), b"2"])) is True
+        assert files.read("child") == b"12"
