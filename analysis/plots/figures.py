@@ -79,6 +79,8 @@ def _plot_cells(result: xr.Dataset, metrics: Sequence[str], kind: str) -> Plot:
         notes += _error_notes(result, metrics[0], "Bands" if kind == "lines" else "Whiskers")
         if f"{metrics[0]}_control_min" in result:
             notes.append(f"Hatched: the range of {control_count or 'the'} label-shuffled controls.")
+    elif f"{metrics[0]}_p_value" in result:
+        notes.append(f"Dots: p ≤ {marks.SIGNIFICANT} against label-shuffled controls, in that cell alone.")
     _add_notes(figure, notes)
     return figure
 
@@ -120,7 +122,7 @@ def _draw_panels(result: xr.Dataset, metrics: Sequence[str], kind: str, inside: 
         part = result.isel(cell)
         ax.set_title(", ".join(marks.cell_name(dim, part[dim].item()) for dim in cell))
         if kind == "heatmap":
-            marks.draw_heatmap(ax, part[metric], marks.axis_label(part, metric), inside[1])
+            marks.draw_heatmap(ax, part, metric, inside[1])
         elif kind == "matrix":
             limits = float(result[metric].min()), float(result[metric].max())
             marks.draw_matrix(ax, part[metric], marks.axis_label(part, metric), limits)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from streambank.analysis.plots.canvas import COLOURS
 
 _UNITS = {"r2": "R²", "auroc": "AUROC"}
+SIGNIFICANT = 0.05
 MOST_WRITTEN = 100  # cells of a matrix that have room for their numbers
 
 
@@ -108,13 +109,19 @@ def _line_style(hue: str, labels: np.ndarray, i: int) -> dict[str, Any]:
     return {"label": label, "color": matplotlib.colormaps["Blues" if labels[i] > 0 else "Oranges"](shade)}
 
 
-def draw_heatmap(ax: Any, values: xr.DataArray, label: str, across: str) -> None:
-    values = (values if across in values.dims else values.expand_dims({across: [""]})).transpose("layer", across)
+def draw_heatmap(ax: Any, result: xr.Dataset, metric: str, across: str) -> None:
+    def by_layer(values: xr.DataArray) -> xr.DataArray:
+        return (values if across in values.dims else values.expand_dims({across: [""]})).transpose("layer", across)
+
+    values, label = by_layer(result[metric]), axis_label(result, metric)
     grid = values.values
     low, high = np.nanmin(grid, initial=np.inf), np.nanmax(grid, initial=-np.inf)
     reach = max(-low, high)
     colours = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach} if low < 0 else {"cmap": "viridis"}
     ax.figure.colorbar(ax.imshow(grid, aspect="auto", origin="lower", interpolation="nearest", **colours), label=label)
+    if f"{metric}_p_value" in result:
+        rows, columns = np.nonzero(by_layer(result[f"{metric}_p_value"]).values <= SIGNIFICANT)
+        ax.scatter(columns, rows, s=12, color="white", edgecolors="black", linewidths=0.6)
     _label_cells(ax, values)
 
 

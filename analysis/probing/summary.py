@@ -36,10 +36,10 @@ def _over_folds(scores: np.ndarray, least: Interval, limits: tuple[np.ndarray, n
 def _gain_margin(gain: np.ndarray, worth: np.ndarray, is_auroc: np.ndarray) -> np.ndarray:
     """A gain rests on the trials in which two models differ, so as for a count, its variance grows with it.
 
-    An AUROC moves in steps, and may show no gain where there is one: it gets the margin of the largest plausible gain.
+    A sample may show no gain where there is one. Only constant activations add exactly nothing to an R².
     """
     unit = Z**2 * GAIN_VARIANCE / worth
-    unseen = np.where(is_auroc, unit / 2, LEAST_UNEXPLAINED)
+    unseen = np.where(is_auroc, unit / 2, np.where(abs(gain) < TIE, LEAST_UNEXPLAINED, 0.5 / worth))
     return unseen + np.sqrt(unseen**2 + unit * abs(gain))
 
 

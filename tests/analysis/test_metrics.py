@@ -110,6 +110,8 @@ def test_p_values_rank_the_real_vector_among_its_controls():
     figure = sb.plot(found, "cost_change")
     assert len(figure.axes) == 1 and "19 label-shuffled controls" in figure.get_supxlabel()
     np.testing.assert_allclose(figure.axes[0].lines[0].get_ydata(), found.cost_change[:, 0])
+    dots = sb.plot(found, "cost_change", kind="heatmap").axes[0].collections[0].get_offsets()
+    assert dots[:, 1].tolist() == np.flatnonzero(found.cost_change_p_value[:, 0] <= 0.05).tolist() != []
 
 
 def test_random_labels_are_significant_one_time_in_twenty():
