@@ -8,9 +8,10 @@ import torch
 import transformers as hf
 
 import streambank as sb
-from benchmarks import fake_gpu
+from benchmarks import fake_gpu, gpu_counts
 from streambank.activations import probing as analyses
 from streambank.workers.executors.local_model import runner_of
+from streambank.workers.model.sites import Site
 from streambank.workers.model.spec import resolve
 
 
@@ -66,3 +67,45 @@ def test_probes(ds, monkeypatch, trials):
     with fake_gpu.cards():
         found = sb.probe(data, ["size", "label"], groups="pair")
     np.testing.assert_allclose(found.score, expected.score, atol=1e-3)
+
+
+def test_the_engine_suits_a_gpu():
+    """At a third of the depth, with a card so full that the generating sweep must keep within its budget."""
+    found, _ = gpu_counts.measure(trials=2, free=0.6e9, depth=18)
+    assert len(found) == 10 and found["extraction"]["causal calls"]
+    for name, job in found.items():
+        assert job["refused calls"] == job["cuDNN plans"] == 0, name
+        assert job["blocking copies"] < 0.5 and job["torch calls"] <= 140, name
+    assert (
+        found["generating sweep"]["budget"] / 2
+        < found["generating sweep"]["held"]
+        <= found["generating sweep"]["budget"]
+    )
+
+
+def test_thousands_of_runs_share_a_read_of_the_unembedding():
+    found, _ = gpu_counts.measure(trials=110, only=["last-token sweep"], depth=8, template="{question}{PANL=\n}{CC=:}")
+    assert found["last-token sweep"]["unembeddings"] <= 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_long_prompts_take_the_causal_and_the_masked_kernels(models, tmp_path, dtype):
+    model = hf.AutoModelForCausalLM.from_pretrained(models("gemma3"), dtype=dtype)
+    rows = [row | {"question": f"{i} " + "red river " * (130 + 9 * i)} for i, row in enumerate(tiny.make_rows(3))]
+    with fake_gpu.cards() as counts:
+        fake_gpu.place(model, ref.blocks(model), 1)
+        data = sb.extract(model, rows, template=tiny.TEMPLATE, out=tmp_path)
+    assert counts["causal calls"] and not counts["refused causal calls"] and data.attrs["engine"] == "packed"
+    for row, found in enumerate(sb.tokens(data).values):
+        expected = np.stack(list(ref.run(models("gemma3"), ref.ids_of(data, row))[1].values()))[1:]
+        gap = np.linalg.norm(found[:, : expected.shape[1]] - expected) / np.linalg.norm(expected)
+        assert gap < {"float32": 1e-5, "bfloat16": 0.04}[dtype]
+
+
+def test_the_fullest_card_sets_the_budget(model):
+    loaded = hf.AutoModelForCausalLM.from_pretrained(model)
+    with fake_gpu.cards(free=[1 << 30, 3_000_000]):
+        fake_gpu.place(loaded, ref.blocks(loaded), 2)
+        budget = runner_of(resolve(loaded)).budget
+    keys = 2 * 2 * 2 * 8 * 4  # the second card's blocks; keys and values; heads; their width; bytes
+    assert 0.5e6 < budget.bank_tokens() * keys < 1e6 and budget.bank_tokens([Site(3)]) < budget.bank_tokens([Site(0)])

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the last two in code that ships with a model
 _NO_KNOCKOUT = (
     "Knockout needs a model whose tokens meet only through transformers' attention interface. This one's do not; the "
     "other edits work with it."
@@ -163,9 +164,7 @@ class PlainEngine:
             use_cache = self.stepwise and (keep or run.generated > 0)
             found = self.model(input_ids=ids, use_cache=use_cache, **progress.cache)
         progress.stop = stop
-        progress.cache = {
-            name: found[name] for name in ("past_key_values", "cache_params") if found.get(name) is not None
-        }
+        progress.cache = {name: held for name, held in found.items() if name in _CACHE_NAMES}
         if use_cache and not progress.cache:
             raise UnsupportedModelError("This model has hooks and no cache, so it can't generate. Remove the hooks.")
         return found.logits[0, rows].float()

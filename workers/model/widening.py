@@ -80,7 +80,7 @@ class _Widening(TorchFunctionMode):
     ) -> Tensor:
         name, kwargs = func.__name__, kwargs or {}
         is_product = name in _PRODUCTS or name in ("linear", "_grouped_mm")
-        if not is_product or types or len(args) < 2 or args[0].dtype != self.dtype or "out" in kwargs:
+        if not is_product or types or not args or args[0].dtype != self.dtype or "out" in kwargs:
             return func(*args, **kwargs)
         if name == "linear":
             return widened_linear(*args, **kwargs)
