@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from streambank.errors import StreambankError, listing
+from streambank.layers import layer_label
 from streambank.store.datasets import lazy, require_tokens, source_of, stored_arrays
 from streambank.store.plan import digest
 from streambank.store.reader import StoredArray
@@ -60,7 +61,7 @@ class PackedTokens:
 
     def label(self, layer: Layer) -> Layer:
         """A stored layer's label, counting negative numbers from the last block."""
-        label = layer if isinstance(layer, str) or layer >= 0 else layer + self.depth
+        label = layer_label(layer, self.depth)
         if label != "embed" and label not in self.layers:
             raise StreambankError(f"Layer {layer!r} is not stored. The store has: embed, {listing(self.layers, 200)}.")
         return label

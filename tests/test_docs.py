@@ -38,7 +38,7 @@ def test_links_lead_somewhere():
 
 def test_the_patching_map_has_the_published_values():
     """Values from the saved output of TransformerLens's main demo (MIT), which patches each block's input."""
-    found = runpy.run_path(str(ROOT / "examples/ioi.py"))["patching_map"]()
+    found = example("ioi")["patching_map"]()
     assert found.values[:4, 10] == pytest.approx([1, 0.9981, 0.9981, 0.9967], abs=0.01)
     assert abs(found.values[:, :10]).max() < 0.01 and found.values[11, 16] > 0.8
 
@@ -49,3 +49,21 @@ def test_the_gpu_benchmark_works_at_a_tiny_size(capsys, monkeypatch):
     monkeypatch.setattr(gpu, "SHAPES", {"Gemma 3 27B": gpu.SHAPES["Gemma 3 27B"]})
     gpu.main()
     assert "### Knockout" in capsys.readouterr().out
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / f"examples/{name}.py"))
+
+
+def test_removing_a_direction_costs_less_on_other_text():
+    effect, cost = example("remove_direction")["removal"]()
+    assert effect.logit_diff_change[-1] < -1 and 0 < cost.kl_change[-1] < effect.kl_change[-1] / 10
+
+
+def test_causal_tracing_finds_the_subject_early_and_the_last_token_late():
+    found = example("causal_tracing")["tracing"](repeats=2).logit_diff_recovery.values
+    assert found[7, 1:5].max() > 10 > found[3, -1] and found[11, -1] == pytest.approx(100, abs=0.1)
+
+
+def test_a_trace_is_probed():
+    assert example("probe_trace")["scores"](questions=6).score.max() > 0.3

@@ -143,3 +143,7 @@ def test_format_1_resumes(name, tmp_path):
     }[name]
     np.testing.assert_allclose(call(out), call(tmp_path / "fresh"), atol=1e-4)
     assert not sb.verify(out)
+    if name == "sweep":  # the first release's null edit showed no noise, and its errors had no intervals
+        edit, options = sb.Steer(0.5, [1, 2]), {"layers": [9], "positions": ["text[-1]"], "model": model}
+        again = sb.sweep(rows, edit, readout=[" Italy", " Peru"], out=out, **options)
+        assert again.logit_diff_change_floor.isnull().all() and again.logit_diff_change_low.notnull().all()

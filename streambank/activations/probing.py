@@ -185,9 +185,6 @@ def probe(
     results = Results("probe", settings, table, variables, dict.fromkeys(CELL, 1), stores_behind(data), work=work)
     job = cell_jobs(grid, gpu, placement)
     result = results.compute(job, placement, out, "cells", summary=partial(_summary, grid))
-    if out is not None and WORK not in Store(out).plan.settings:  # its names and intervals were never compared
-        result = result.assign_coords(table.coords).assign_attrs(table.attrs)
-        result = result.assign(_summary(grid, result).data_vars)
     warn_of_failed_fits(result)
     return result.assign_attrs(massive_trials=report_massive(result.trial.values[result.massive.any(CELL).values]))
 

@@ -146,6 +146,7 @@ def probe(
     kind: Annotated[str | None, Option(help="continuous or classes. Default: from the column.")] = None,
     shuffles: Annotated[int, Option(help="Label shuffles, for p-values.")] = 0,
     seed: Annotated[int, Option(help="For folds and shuffles.")] = 0,
+    keep_massive: Annotated[bool, Option("--keep-massive", help="Keep rare trials of massive norm.")] = False,
     out: Annotated[str | None, Option("--out", "-o", help="Store the result here, so that it can resume.")] = None,
     plot: Annotated[Path | None, Option(help="Save a plot (.png, .svg or .pdf).")] = None,
     csv: Annotated[Path | None, Option(help="Save the scores as CSV.")] = None,
@@ -169,7 +170,7 @@ def probe(
         target[0] if len(target) == 1 else target,
         covariates=covariates, against=against, groups=groups,
         folds=int(folds) if folds.isdecimal() else folds,
-        penalties=penalty or PENALTIES, kind=kind, shuffles=shuffles, seed=seed,
+        penalties=penalty or PENALTIES, kind=kind, shuffles=shuffles, seed=seed, keep_massive=keep_massive,
         out=out, gpu=gpu, workers=workers, address=address,
     )  # fmt: skip
     if plot:
@@ -291,9 +292,7 @@ def status(
         )
         raise typer.Exit(int(what is not None and jobs[0]["status"] == "FAILED"))
     found = describe.progress_under(what)
-    lines = [
-        f"{s['path']}  {s['kind']}  {s['jobs_done']} of {s['jobs']} jobs" + "  finished" * s["finished"] for s in found
-    ]
+    lines = [describe.progress_line(each) for each in found]
     show(found, as_json, "\n".join(lines))
 
 

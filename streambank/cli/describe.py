@@ -14,7 +14,19 @@ if TYPE_CHECKING:
 def progress(store: Store) -> dict[str, Any]:
     jobs, finished = len(store.plan.jobs), store.finished
     done = jobs if finished else len(store.committed())
-    return {"path": store.url, "kind": store.plan.kind, "finished": finished, "jobs_done": done, "jobs": jobs}
+    found = {"path": store.url, "kind": store.plan.kind, "finished": finished, "jobs_done": done, "jobs": jobs}
+    if store.plan.pending:
+        found["append_jobs_left"] = (
+            jobs + len(store.plan.pending.jobs) - len(store.committed(store.plan.with_pending()))
+        )
+    return found
+
+
+def progress_line(found: Mapping[str, Any]) -> str:
+    state = "  finished" if found["finished"] else ""
+    if "append_jobs_left" in found:
+        state += f"; an append has {found['append_jobs_left']} jobs left"
+    return f"{found['path']}  {found['kind']}  {found['jobs_done']} of {found['jobs']} jobs{state}"
 
 
 def progress_under(path: Location) -> list[dict[str, Any]]:

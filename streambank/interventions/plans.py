@@ -98,4 +98,7 @@ def results_of(
     """`settings` are those of this kind of call that a refusal to resume can name."""
     named = {name: table.attrs[name] for name in ("edits", "scored") if name in table.attrs}
     reads = [store for each in planned for store in each.about.reads]
-    return Results(kind, {**model_settings(scope.spec), **named, **settings}, table, variables, block, reads, work)
+    null = [name for name in variables if name.startswith("null_")]  # adding zero, it showed no rounding noise
+    return Results(
+        kind, model_settings(scope.spec) | named | dict(settings), table, variables, block, reads, work, null
+    )

@@ -20,7 +20,9 @@ class VectorKeys(TypedDict, total=False):
     low: str
     scale: float | None
     shuffles: int
+    groups: str | list[str]
     seed: int
+    keep_massive: bool
     file: str
 
 

@@ -10,6 +10,7 @@ import xarray as xr
 
 from streambank.analysis.probing.targets import column
 from streambank.errors import StreambankError, listing
+from streambank.layers import layer_label
 from streambank.store.plan import digest
 from streambank.studies.config_files import TRUTH_WORDS, Strict
 from streambank.values import cell_value, is_missing
@@ -100,9 +101,7 @@ def _gaps(values: pd.Series) -> np.ndarray:
 def select_sites(data: xr.Dataset, layers: Sequence[int | str] | None, positions: Sequence[str] | None) -> xr.Dataset:
     if "resid" not in data:
         raise StreambankError(f"This is a {data.attrs['kind']} result. Give a store of activations.")
-    layers = layers and [
-        each + data.attrs["n_layers"] if isinstance(each, int) and each < 0 else each for each in layers
-    ]
+    layers = layers and [layer_label(each, data.attrs["n_layers"]) for each in layers]
     for dim, labels in (("layer", layers), ("position", positions)):
         stored = data[dim].values.tolist()
         if unknown := [label for label in labels or () if label not in stored]:

@@ -103,7 +103,7 @@ def test_measures_have_summaries_and_a_probe_reads_as_it_predicts(ds, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_noise_floor_is_what_an_edit_of_no_real_size_does(ds, dtype):
     few, size = ds.isel(trial=slice(80)), torch.finfo(getattr(torch, dtype)).eps / 8
-    vector = np.random.default_rng(1).normal(size=32) * size * float(abs(few.resid.sel(layer=0)).median())
+    vector = np.random.default_rng(1).normal(size=32) * size * np.median(abs(few.resid.sel(layer=0).values))
     result = sb.sweep(few, sb.Steer(vector), layers=[0], positions=["PANL", "CC"], readout=tiny.CHOICES, dtype=dtype)
     ratio = result.logit_diff_change_floor / abs(sb.trial_metrics(result).logit_diff_change).mean("trial")
     assert ((ratio > 0.5) & (ratio < 2)).all(), ratio.values

@@ -40,6 +40,7 @@ class Results:
     block: Mapping[str, int]  # a job's extent along each split dimension
     reads: Sequence[ShardWriter] = field(default=())
     work: Any = None  # all that the jobs are built from; with the table, it decides whether a store may be resumed
+    outdated: Sequence[str] = ()  # variables that meant something else in stores that don't record their work
 
     def _arrays(self) -> dict[str, ArraySpec]:
         arrays = {}
@@ -105,7 +106,14 @@ class Results:
             extra = summary(open_store(store.url, partial=True))
             store.revise(store.plan, extra.drop_vars(list(extra.coords)))
         store.finish()
-        return open_store(store.url)
+        result = open_store(store.url)
+        if WORK in store.plan.settings:
+            return result
+        # Its names were never compared with this call's, and its stored summary follows other rules.
+        result = result[list(arrays)].assign_coords(self.table.coords).assign(self.table.data_vars)
+        blanks = {name: (arrays[name].dims, arrays[name].blank(arrays[name].shape)) for name in self.outdated}
+        result = result.assign(blanks).assign_attrs(self.table.attrs)
+        return result.assign(summary(result).data_vars)
 
     def _settings(self, block: Mapping[str, int] | None) -> dict[str, Any]:
         attrs = {name: value for name, value in self.table.attrs.items() if name not in _PATHS}
