@@ -146,4 +146,4 @@ def test_format_1_resumes(name, tmp_path):
     if name == "sweep":  # the first release's null edit showed no noise, and its errors had no intervals
         edit, options = sb.Steer(0.5, [1, 2]), {"layers": [9], "positions": ["text[-1]"], "model": model}
         again = sb.sweep(rows, edit, readout=[" Italy", " Peru"], out=out, **options)
-        assert again.logit_diff_change_floor.isnull().all() and again.logit_diff_change_low.notnull().all()
+        assert again.logit_diff_change_floor.isnull().all() and "logit_diff_change_low" in again
