@@ -34,13 +34,15 @@ class Restore(Intervention):
     """Corrupt a span's token embeddings, then put back the clean activation.
 
     With `calibration` trials, each embedding becomes their mean at that place in the span; places that fewer than
-    `min_trials` of them reach get the mean of all places. With `noise`, an SD or an `sb.Noise`, that is added instead.
+    `min_trials` of them reach get the mean of all places. `place="prompt"` counts places from the start of the
+    prompt instead, whatever token stands there. With `noise`, an SD or an `sb.Noise`, that is added instead.
     """
 
     span: str
     calibration: object = None
     min_trials: int = 5
     noise: float | Noise | None = None
+    place: str = "span"
 
     per_trial = ("ranges",)
     borrows_clean = corrupts = True
@@ -54,9 +56,10 @@ class Restore(Intervention):
         min_trials: int = 5,
         noise: float | None = None,
         seed: int = 0,
+        place: str = "span",
     ) -> Self:
         trials = None if calibration is None else study.trials(calibration)
-        return cls(span, trials, min_trials, None if noise is None else Noise(noise, seed))
+        return cls(span, trials, min_trials, None if noise is None else Noise(noise, seed), place)
 
     def prepare(self, scope: Scope, grid: Grid) -> About:
         require_prompt_only(grid, "Restore")
@@ -64,6 +67,8 @@ class Restore(Intervention):
             self.calibration, self.noise = None, self.calibration
         if (self.calibration is None) == (self.noise is None):
             raise StreambankError("Restore corrupts in one way. Give it either calibration trials, or noise=.")
+        if self.place not in ("span", "prompt"):
+            raise StreambankError(f"place is {self.place!r}. Means are by place in the 'span' or in the 'prompt'.")
         self.ranges = scope.layout.spans_first().locate(self.span)
         present = (self.ranges[1] > self.ranges[0])[:, None]
         if self.noise is not None:
@@ -74,9 +79,11 @@ class Restore(Intervention):
             given if isinstance(given, xr.Dataset) and "generated" not in given else scope.tokenized(given)
         )
         scope.admit([model_id(others)], "The calibration trials")
-        ranges = zip(token_rows(others), *Layout.of(others).spans_first().locate(self.span))
+        averaged = self.span if self.place == "span" else "tokens"
+        ranges = zip(token_rows(others), *Layout.of(others).spans_first().locate(averaged))
         self.spans, self.calibration = [ids[start:stop] for ids, start, stop in ranges if stop > start], None
         settings = {"span": self.span, "calibration": fingerprint(self.spans), "min_trials": self.min_trials}
+        settings |= {"place": self.place} if self.place != "span" else {}
         return About(
             settings,
             present=present,
@@ -109,7 +116,8 @@ class Restore(Intervention):
         if isinstance(self.noise, Noise):
             widths = enumerate(self.widths.items())
             return [Edit(site, tokens, self.noise.op(trial, i, width)) for i, (site, width) in widths]
-        return [Edit(site, tokens, Op(put, partial(_by_place, means))) for site, means in self.means.items()]
+        first = 0 if self.place == "span" else int(self.ranges[0][trial.number])
+        return [Edit(site, tokens, Op(put, partial(_by_place, means, first))) for site, means in self.means.items()]
 
     def edits(self, cell: Cell) -> list[Edit]:
         clean = cell.clean
@@ -117,5 +125,5 @@ class Restore(Intervention):
         return [cell.edit(site, Op(put, lambda reached: Borrowed(clean, reached.tokens))) for site in cell.sites]
 
 
-def _by_place(means: np.ndarray, reached: Reached) -> np.ndarray:
-    return means.take(reached.places, 0, mode="clip")
+def _by_place(means: np.ndarray, first: int, reached: Reached) -> np.ndarray:
+    return means.take(first + reached.places, 0, mode="clip")
