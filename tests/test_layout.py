@@ -47,6 +47,8 @@ def test_the_study_uses_the_public_interface():
             assert {each for each in ours if not each.startswith("confidence")} <= {
                 "errors",
                 "options",
+                "values",
+                "analysis.plots.canvas",
                 "studies.outputs",
                 "studies.config_files",
             }, name
