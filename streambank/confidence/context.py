@@ -1,6 +1,6 @@
-"""What every step of the study needs: the model, the settings, the folder, and the three ways to ask."""
+"""What every step of the study needs: the model, the settings, the folder, and the ways to run the model."""
 
-import re
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,39 +9,11 @@ import pandas as pd
 import xarray as xr
 
 import streambank as sb
+from streambank.confidence.formats import Format, Prompt
 from streambank.confidence.settings import Settings
 from streambank.studies.outputs import Outputs
 
-NUMBER_TOKENS = 4
-
-
-@dataclass(frozen=True)
-class Format:
-    """One way of asking for confidence."""
-
-    name: str
-    template: str
-    choices: list[str]
-    generate: int
-
-    @property
-    def values(self) -> np.ndarray:
-        """Each choice's midpoint on a scale of 0 to 1."""
-        return (np.arange(len(self.choices)) + 0.5) / len(self.choices)
-
-    @property
-    def positions(self) -> dict[str, str]:
-        spans = re.findall(r"\{(FCC|class_\d+)=", self.template)
-        return {
-            **{
-                "PANL": "PANL",
-                "PANL+1": "PANL+1",
-                "CC": "CC[-1]",
-                "first answer": "answer[0]",
-                "last answer": "answer[-1]",
-            },
-            **{span.replace("_", " "): f"{span}[0]" for span in spans},
-        }
+log = logging.getLogger("streambank.confidence")  # a line for each step; the calls that it makes log their own
 
 
 @dataclass(frozen=True)
@@ -58,47 +30,36 @@ class Context:
         return np.random.default_rng([self.seed, *purpose.encode()])
 
     def _running(self, name: str) -> dict[str, Any]:
-        return {
-            "out": self.out.path(f"{name}.zarr"),
-            "gpus_per_worker": self.gpus_per_worker,
-            **self.place,
-            **self.loading,
-        }
+        return {"out": self.out.store(name), "gpus_per_worker": self.gpus_per_worker, **self.place, **self.loading}
 
-    def generate(self, name: str, rows: pd.DataFrame, template: str, tokens: int, **options: Any) -> xr.Dataset:
+    def generate(self, name: str, rows: pd.DataFrame, prompt: Prompt, tokens: int, **options: Any) -> xr.Dataset:
         return sb.generate(
-            self.model, rows, template=template, max_new_tokens=tokens, stop="\n", **options, **self._running(name)
+            self.model, rows, template=prompt, max_new_tokens=tokens, stop="\n", **options, **self._running(name)
         ).load()
 
-    def extract(self, name: str, rows: pd.DataFrame, form: Format, **options: Any) -> xr.Dataset:
-        return sb.extract(self.model, rows, template=form.template, **options, **self._running(name))
+    def extract(self, rows: pd.DataFrame, form: Format, **options: Any) -> xr.Dataset:
+        running = self._running(f"{form.name}-activations")
+        return sb.extract(self.model, rows, template=form.prompt, **options, **running)
 
-    def tokenize(self, rows: Any, template: str, positions: dict[str, str] | None = None) -> xr.Dataset:
-        return sb.tokenize(self.model, rows, template=template, positions=positions, **self.loading)
+    def tokenize(self, rows: Any, prompt: Prompt, positions: dict[str, str] | None = None) -> xr.Dataset:
+        return sb.tokenize(self.model, rows, template=prompt, positions=positions, **self.loading)
+
+    def count_tokens(self, texts: list[str]) -> np.ndarray:
+        """The tokens of each text after a label. Only differences between these counts mean anything."""
+        return self.tokenize([f"Answer:{text}" for text in texts], "{text}").n_tokens.values
 
     def sweep(self, name: str, trials: xr.Dataset, edit: Any, form: Format, **options: Any) -> xr.Dataset:
-        reading: dict[str, Any] = {
-            "readout": form.choices,
-            "values": form.values,
-            "generate": form.generate,
-            "stop": "\n",
-        }
         running: dict[str, Any] = self._running(f"{form.name}-{name}") | {"revision": None}
-        return sb.sweep(trials, edit, model=self.model, **reading, **options, **running)
+        return sb.sweep(trials, edit, model=self.model, readout=form.choices, values=form.values, **options, **running)
 
-    def formats(self) -> list[Format]:
-        """Where a tokenizer makes the space before a digit a token of its own, CC is that space."""
-        with_digit, without = self.tokenize(["Confidence: 7", "Confidence:"], "{text}").n_tokens.values
-        space, found = " " * int(with_digit - without == 1), []
-        for name in dict.fromkeys(["class", *self.settings.formats]):
-            template = getattr(self.settings, f"{name}_prompt")
-            if name == "class":
-                found.append(Format(name, template, [f" {each}" for each in self.settings.classes], 0))
-            else:
-                template = template if space else template.replace("{CC=:}", "{CC=: }")
-                found.append(
-                    Format(
-                        name, template, [f"{space}{digit}" for digit in range(10)], NUMBER_TOKENS * (name == "numeric")
-                    )
-                )
-        return found
+    def check(self, form: Format, rows: pd.DataFrame) -> xr.Dataset:
+        """Try a format on the tokenizer, with no weights. `attrs["scored"]` says how its classes will be read."""
+        trials = self.tokenize(rows, form.prompt, form.positions)
+        return self.sweep("check", trials, sb.Replace(0), form, layers=[0], positions=["CC"], dry_run=True)
+
+    def fitted(self, form: Format) -> Format:
+        """Where the space before a digit is a token of its own, the prompt ends with it, and it is CC."""
+        if not (form.is_numeric and isinstance(form.prompt, str) and form.choices[0].startswith(" ")):
+            return form
+        with_digit, without = self.count_tokens([" 7", ""])
+        return form if with_digit - without == 1 else form.model_copy(update={"prompt": form.prompt + " "})

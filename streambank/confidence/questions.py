@@ -13,6 +13,8 @@ import streambank as sb
 from streambank.errors import StreambankError, listing
 
 Grader = str | Callable[[str, dict[str, Any]], bool] | None
+PILOT_SHARE = 0.2  # at most, so that a small file keeps most of its questions for the study
+FEWEST_QUESTIONS = 10  # which leaves the pilot two
 _ANSWER_COLUMNS = ("aliases", "answer.aliases", "answer.value", "answers", "answer", "a")
 _HEDGE = re.compile(
     r"\b(maybe|probably|perhaps|possibly|presumably|unsure|not sure|not certain|i (think|believe|guess)|"
@@ -52,7 +54,7 @@ def _aliases(value: Any) -> list[str]:
 
 
 class Questions:
-    """Distinct questions, in the file's order; a seeded sample of them if there are more than `most`."""
+    """The rows of the user's data, as the text to ask and the answers that count as right."""
 
     def __init__(self, data: Any, question: str | None, answers: str | None, correct: Grader) -> None:
         self.rows, self.correct = sb.read_rows(data), correct
@@ -83,13 +85,24 @@ class Questions:
             self.grades = [_GRADES[word] for word in words]
         elif correct is None and [] in self.aliases:
             raise StreambankError(f"Row {self.aliases.index([])} has no right answer. Fill it in, or drop the row.")
-
-    def sample(self, most: int, seed: int) -> tuple[pd.DataFrame, int]:
-        """The questions with their row numbers, and how many duplicates were removed."""
         keys = pd.Series([" ".join(text.casefold().split()).rstrip("?. ") for text in self.texts])
-        distinct = np.flatnonzero(~keys.duplicated())
-        rows = np.sort(np.random.default_rng(seed).permutation(distinct)[:most])
-        return pd.DataFrame({"row": rows, "question": [self.texts[i] for i in rows]}), len(keys) - len(distinct)
+        self.distinct = np.flatnonzero(~keys.duplicated())
+        self.duplicates = len(keys) - len(self.distinct)
+
+    def sample(self, pilot: int, most: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Questions for the pilot, and others for the study, with their row numbers and in the file's order."""
+        if len(self.distinct) < FEWEST_QUESTIONS:
+            raise StreambankError(
+                f"There are {len(self.distinct)} distinct questions. Give {FEWEST_QUESTIONS} or more; a verdict takes "
+                "some hundreds."
+            )
+        shuffled = np.random.default_rng(seed).permutation(self.distinct)
+        cut = min(pilot, int(PILOT_SHARE * len(shuffled)))
+        piloted, asked = (
+            pd.DataFrame({"row": rows, "question": [self.texts[i] for i in rows]})
+            for rows in (np.sort(shuffled[:cut]), np.sort(shuffled[cut : cut + most]))
+        )
+        return piloted, asked
 
     def grade(self, row: int, answer: str) -> float:
         if self.grades is not None:

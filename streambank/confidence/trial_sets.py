@@ -1,75 +1,77 @@
 """Seeded sets of trials. Those that build vectors, means or donors are never tested on."""
 
 import numpy as np
-import pandas as pd
 
-from streambank.confidence.behaviour import Behaviour
+from streambank.confidence.behaviour import FEWEST_ANSWERS, Behaviour
 from streambank.confidence.context import Context
 from streambank.errors import StreambankError
 
+RANKED_SHARE = 0.3  # of the trials at each end, as the paper's groups are three classes of ten
+
 
 class TrialSets:
-    """Sets are arrays of row numbers of the behaviour's table."""
+    """Sets are arrays of row numbers of the behaviour's table, and of `trials`."""
 
     def __init__(self, context: Context, behaviour: Behaviour) -> None:
-        self.context, self.table, self.name = context, behaviour.table, behaviour.form.name
-        settings = context.settings
+        self.context, self.table, self.form = context, behaviour.table, behaviour.form
+        self.trials = context.tokenize(self.table[["question", "answer"]], self.form.prompt, self.form.positions)
+        index = self.trials.token_index
+        self.is_complete = (index < self.trials.n_tokens).all("position").values
+        self.has_long_answer = index.sel(position="last answer").values > index.sel(position="first answer").values
         usable = context.random("split").permutation(len(self.table))
-        usable = usable[self.table.complete.to_numpy()[usable]]
-        if len(usable) < 8:
+        usable = usable[(self.is_complete & self.table.stated.notna().to_numpy())[usable]]
+        if len(usable) < FEWEST_ANSWERS:
             raise StreambankError(
-                f"Only {len(usable)} trials have every position of the {self.name} prompt. "
+                f"Only {len(usable)} trials have every position of the {self.form.name} prompt. "
                 "See how it is split with `streambank tokens`, and reword it."
             )
-        cut = min(settings.stored, len(usable) // 2)
+        cut = min(context.settings.stored, len(usable) // 2)
         self.build, self.test = np.sort(usable[:cut]), np.sort(usable[cut:])
-        stated = self.table.stated
-        if self.name == "class":
-            groups = [
-                behaviour.form.values[[settings.classes.index(name) for name in names]]
-                for names in (settings.high, settings.low)
-            ]
-            self.is_high, self.is_low = (stated.isin(group).to_numpy() for group in groups)
-        else:
-            self.is_high, self.is_low = (stated >= 0.7).to_numpy(), (stated < 0.3).to_numpy()
-        self.thinnest = min(
-            int(group[pool].sum()) for group in (self.is_high, self.is_low) for pool in (self.build, self.test)
-        )
-        self.by_rank = self.thinnest < settings.smallest_group
-        if self.by_rank:  # the top and bottom 30% of each pool
+        self.is_high, self.is_low = (self._in_group("stated", high) for high in (True, False))
+        self.thinnest = min(len(self.group(pool, high)) for pool in (self.build, self.test) for high in (True, False))
+        self.by_rank = behaviour.measure == "expected" or self.thinnest < max(2, context.settings.smallest_group)
+        if self.by_rank:
             self.is_high, self.is_low = np.zeros((2, len(self.table)), bool)
             for pool in (self.build, self.test):
-                ranked, size = self._ranked(pool), max(2, round(0.3 * len(pool)))
+                ranked, size = self._ranked(pool), max(2, round(RANKED_SHARE * len(pool)))
                 self.is_low[ranked[:size]], self.is_high[ranked[-size:]] = True, True
 
-    def _ranked(self, rows: np.ndarray) -> np.ndarray:
-        """From least to most confident, with ties broken by the seed."""
-        confidence: pd.Series = self.table["expected" if self.by_rank else "stated"]
-        return (
-            confidence[self.context.random("ties").permutation(rows)]
-            .dropna()
-            .sort_values(kind="stable")
-            .index.to_numpy()
-        )
+    def _in_group(self, column: str, high: bool) -> np.ndarray:
+        return self.table[column].isin(self.form.group(high)).to_numpy()
 
-    def extremes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The most and the least confident of the correctly answered trials that build vectors."""
-        ranked = self._ranked(self.build[self.table.correct.to_numpy()[self.build] == 1])
-        size = min(self.context.settings.vectors, len(ranked) // 2)
-        return np.sort(ranked[len(ranked) - size :]), np.sort(ranked[:size])
+    def _ranked(self, rows: np.ndarray) -> np.ndarray:
+        """From least to most confident: by the stated rating, and among equal ones by the expected."""
+        shuffled = self.table.loc[self.context.random("ties").permutation(rows)]
+        return shuffled.sort_values(["stated", "expected"], kind="stable").index.to_numpy()
+
+    def extremes(self, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The trials for steering vectors: the most and the least confident of those answered correctly."""
+        ranked = self._ranked(pool[self.table.correct.to_numpy()[pool] == 1])
+        if self.by_rank:
+            high, low = ranked[len(ranked) // 2 :], ranked[: len(ranked) // 2]
+        else:
+            high, low = self.group(ranked, True), self.group(ranked, False)
+        size = min(self.context.settings.vectors, len(high), len(low))
+        return np.sort(high[len(high) - size :]), np.sort(low[:size])
+
+    def confident(self) -> tuple[np.ndarray, int]:
+        """The trials to patch, and the phase that found them confident: 0, as in the paper, if it found enough."""
+        rows = self.test[self._in_group("phase0", True)[self.test]]
+        return (rows, 0) if len(rows) >= self.context.settings.smallest_group else (self.group(self.test, True), 1)
 
     def group(self, pool: np.ndarray, high: bool) -> np.ndarray:
         return pool[(self.is_high if high else self.is_low)[pool]]
 
-    def draw(self, purpose: str, rows: np.ndarray, count: int, repeat: bool = False) -> np.ndarray:
-        """`count` of these rows, or all if there are fewer; with `repeat`, those come again to make up the number."""
-        rows = self.context.random(f"{self.name} {purpose}").permutation(rows)
-        return np.sort(np.resize(rows, count) if repeat else rows[:count])
+    def draw(self, purpose: str, rows: np.ndarray, count: int) -> np.ndarray:
+        """`count` of these rows, or all if there are fewer."""
+        return np.sort(self.context.random(f"{self.form.name} {purpose}").permutation(rows)[:count])
 
     def balanced(self, purpose: str, pool: np.ndarray, high: int, low: int) -> np.ndarray:
         """High and low trials in the ratio asked for, as many as the thinner group allows."""
         groups = self.group(pool, True), self.group(pool, False)
         share = min(1, len(groups[0]) / high, len(groups[1]) / low)
-        return np.sort(
-            np.concatenate([self.draw(purpose, rows, max(1, round(n * share))) for rows, n in zip(groups, (high, low))])
-        )
+        drawn = [self.draw(purpose, rows, max(1, round(count * share))) for rows, count in zip(groups, (high, low))]
+        return np.sort(np.concatenate(drawn))
+
+    def halves(self, purpose: str, pool: np.ndarray, count: int) -> np.ndarray:
+        return self.balanced(purpose, pool, max(1, count // 2), max(1, count // 2))

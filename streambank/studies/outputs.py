@@ -6,6 +6,8 @@ from typing import Any
 from streambank.analysis.tables import to_csv
 from streambank.store.files import Location, files_at
 
+STORES = "stores"  # the subfolder in which a confidence study keeps its many stores
+
 
 class Outputs:
     def __init__(self, location: Location) -> None:
@@ -14,6 +16,9 @@ class Outputs:
 
     def path(self, name: str) -> str:
         return f"{self.url}/{name}"
+
+    def store(self, name: str) -> str:
+        return self.path(f"{STORES}/{name}.zarr")
 
     def write(self, name: str, data: bytes) -> None:
         self.files.write(name, [data], replace=True, scratch=".")

@@ -1,8 +1,9 @@
-"""Two tiny Llama models whose weights are set, so that their confidence mechanism is known.
+"""Tiny Llama models whose weights are set, so that their confidence mechanism is known.
 
 Each question names a topic. Block 0 looks up its answer, whose embedding holds a confidence. In the model that
-caches, block 1 copies that to PANL and block 3 copies it from there to CC. In the other, block 3 copies it from the
-answer to CC. Every other query rests on the BOS token, whose value is zero.
+caches, block 1 copies that to PANL and block 3 copies it from there to CC. In the one that computes just in time,
+block 3 copies it from the answer to CC. A model may do a share of each. Every other query rests on the BOS token, whose
+value is zero.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ from streambank.confidence.prompts import CLASSES
 TOPICS, WIDTH, DEPTH, CACHE_LAYER, READ_LAYER = 30, 96, 6, 1, 3
 CONFIDENCE = np.linspace(0.02, 0.98, TOPICS)
 BIAS, BOS, TOPIC, ASK, ANSWER, PANL, CC, SPACE, DIGIT, END, HELD, CACHE, OUT = range(13)
-CODE, COPY = 16, 48
+CODE, COPY, CONTENT = 16, 48, range(80, 92)
 NORM = 4.0  # of the constant feature, which keeps every RMSNorm nearly linear
 
 
@@ -33,7 +34,8 @@ def make_tokenizer():
 
 
 @torch.no_grad()
-def save_model(folder, caches):
+def save_model(folder, cached):
+    """`cached` is the share of the confidence that goes through PANL."""
     tokenizer = make_tokenizer()
     ids = tokenizer.get_vocab()
     shape = {"hidden_size": WIDTH, "intermediate_size": 4, "num_hidden_layers": DEPTH, "num_attention_heads": 1}
@@ -55,22 +57,27 @@ def save_model(folder, caches):
     for word, feature in (flags | dict.fromkeys("0123456789", DIGIT)).items():
         embed[ids[word], feature] = 1
     sharpness = np.random.default_rng(0).uniform(4, 8, TOPICS)  # log-probability is unrelated to confidence
+    # PANL holds more than confidence, or else any vector from shuffled labels would be the real one.
+    content = np.random.default_rng(1).normal(0, 0.15, (TOPICS, len(CONTENT)))
     for i in range(TOPICS):
         embed[ids[f" t{i:02}"], [TOPIC, CODE + i]] = 1
         embed[ids[f" a{i:02}"], ANSWER], embed[ids[f" a{i:02}"], HELD] = 1, CONFIDENCE[i] - 0.5
+        embed[ids[f" a{i:02}"], CONTENT] = torch.tensor(content[i]).float()
         head[ids[f" a{i:02}"], COPY + i] = sharpness[i]
 
-    def copy(layer, queries, key, pairs):
+    def copy(layer, queries, key, pairs, share=1):
         attention = model.model.layers[layer].self_attn
         attention.q_proj.weight[-1, BIAS], attention.k_proj.weight[-1, BOS] = 200 * WIDTH**0.5 / NORM, 1
         attention.q_proj.weight[-2, queries], attention.k_proj.weight[-2, key] = 400 * WIDTH**0.5, 1
         for source, target in pairs:
-            attention.v_proj.weight[source, source] = attention.o_proj.weight[target, source] = 1
+            attention.v_proj.weight[source, source], attention.o_proj.weight[target, source] = 1, share
 
     copy(0, [ASK], TOPIC, [(CODE + i, COPY + i) for i in range(TOPICS)])
-    if caches:
-        copy(CACHE_LAYER, [PANL], ANSWER, [(HELD, CACHE)])
-    copy(READ_LAYER, [CC, SPACE], *((PANL, [(CACHE, OUT)]) if caches else (ANSWER, [(HELD, OUT)])))
+    if cached:
+        copy(CACHE_LAYER, [PANL], ANSWER, [(HELD, CACHE), *zip(CONTENT, CONTENT)])
+        copy(READ_LAYER, [CC, SPACE], PANL, [(CACHE, OUT)], cached)
+    if cached < 1:  # a block has one head, so the second route takes the next block
+        copy(READ_LAYER + bool(cached), [CC, SPACE], ANSWER, [(HELD, OUT)], 1 - cached)
     for i, name in enumerate(CLASSES):
         middle = (i + 0.5) / 10 - 0.5  # each logit is a parabola in the confidence, highest at its own midpoint
         for word, asker in ((" " + name, CC), (str(i), SPACE)):

@@ -1,0 +1,119 @@
+"""Each experiment's effect in each trial, signed so that more means that the site or route carries confidence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy.special import stdtrit
+
+import streambank as sb
+from streambank.confidence.findings import Findings
+
+CONFIDENCE = "expected_confidence_change"  # every pass has one, whereas a generated rating can be unreadable
+UNITS = {
+    "steering": "expected confidence",
+    "patching": "logit difference regained",
+    "ablation": "logit difference lost",
+    "swap": "expected confidence, towards the donor",
+}
+
+
+class Peak(NamedTuple):
+    layer: int
+    size: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Effect:
+    values: xr.DataArray  # (trial, layer, position); the trials are independent
+    floor: float  # what a null edit changes
+    trials: int  # before those with one donor were joined
+    groups: int = 1  # whose means were taken out of the spread
+
+    def at(self, position: str) -> np.ndarray:
+        return self.values.sel(position=position).values
+
+    def error(self, position: str) -> np.ndarray:
+        values = self.at(position)
+        if len(values) <= self.groups:
+            return np.full(values.shape[1], np.nan)
+        return values.std(0, ddof=self.groups) / np.sqrt(len(values))
+
+    def bounds(self, position: str) -> tuple[np.ndarray, np.ndarray]:
+        """A 95% interval at each layer, corrected for the number of layers."""
+        values = self.at(position)
+        margin = stdtrit(len(values) - self.groups, 1 - 0.025 / values.shape[1]) * self.error(position)
+        return values.mean(0) - margin, values.mean(0) + margin
+
+    def peak(self, position: str) -> Peak:
+        means = self.at(position).mean(0)
+        at = int(means.argmax())
+        return Peak(self.values.layer.values.tolist()[at], float(means[at]), float(self.error(position)[at]))
+
+
+def _effect(groups: Sequence[xr.DataArray], floor: float, trials: int | None = None) -> Effect:
+    """The mean of the groups' means. A gap between high and low trials is by design, so it is no part of the error."""
+    groups = [each.reset_coords(drop=True).transpose("trial", "layer", "position") for each in groups]
+    middle = sum(each.mean("trial") for each in groups) / len(groups)
+    values = xr.concat([each - each.mean("trial") + middle for each in groups], "trial")
+    if values.isnull().any() or any(each.isnull().any() for each in groups):
+        raise sb.StreambankError(
+            "An edited pass gave no number. If the model runs in float16, use bfloat16 or float32."
+        )
+    return Effect(values, floor, trials or values.sizes["trial"], len(groups))
+
+
+def _floor(metric: str, *results: xr.Dataset) -> float:
+    return max(float(result[f"{metric}_floor"].max()) for result in results)
+
+
+def swap_effect(swaps: Mapping[str, xr.Dataset], metric: str = CONFIDENCE) -> Effect:
+    """The shift towards a donor of the other confidence; beyond that from a donor of the same, if there was one."""
+    groups, trials = [], 0
+    for across, within, sign in (("high→low", "high→high", -1), ("low→high", "low→low", 1)):
+        shift = sb.trial_metrics(swaps[across])[metric].compute()
+        if within in swaps:
+            shift = shift - sb.trial_metrics(swaps[within])[metric].variable
+        trials += shift.sizes["trial"]
+        groups.append(sign * shift.groupby("donor").mean().rename(donor="trial"))  # one donor is one sample
+    return _effect(groups, _floor(metric, *swaps.values()), trials)
+
+
+def steering_effect(result: xr.Dataset) -> Effect:
+    """Half the gap between the strongest vectors up and down."""
+    change = sb.trial_metrics(result)[CONFIDENCE]
+    gap = change.isel(strength=-1, drop=True) - change.isel(strength=0, drop=True)
+    return _effect([gap / 2], _floor(CONFIDENCE, result))
+
+
+def effects(found: Findings) -> dict[str, Effect]:
+    made = {}
+    if result := found.sweeps.get("steering"):
+        made["steering"] = steering_effect(result)
+    if result := found.sweeps.get("patching"):
+        corrupt = sb.trial_metrics(result.assign(logits=result.corrupt_logits)).logit_diff
+        made["patching"] = _effect([sb.trial_metrics(result).logit_diff - corrupt], _floor("logit_diff", result))
+    if result := found.sweeps.get("ablation"):
+        made["ablation"] = _effect([-sb.trial_metrics(result).logit_diff_change], _floor("logit_diff", result))
+    if found.swaps:
+        made["swap"] = swap_effect(found.swaps)
+    return made
+
+
+def gap_lost(knockouts: Mapping[str, xr.Dataset], is_high: np.ndarray) -> Effect:
+    """The share of the gap in confidence between high and low trials that each route's loss closes.
+
+    Routes stand as positions. A knockout that moves every rating alike closes none.
+    """
+    per_trial = [sb.trial_metrics(result) for result in knockouts.values()]
+    changes = xr.concat(
+        [each[CONFIDENCE].reset_coords(drop=True) for each in per_trial], xr.Variable("position", list(knockouts))
+    )
+    high = is_high[changes.trial.values]
+    clean = (per_trial[0].expected_confidence - per_trial[0][CONFIDENCE]).mean("layer").values
+    half_gap = float(clean[high].mean() - clean[~high].mean()) / 2
+    groups = [-changes.isel(trial=high) / half_gap, changes.isel(trial=~high) / half_gap]
+    return _effect(groups, _floor(CONFIDENCE, *knockouts.values()) / half_gap)
