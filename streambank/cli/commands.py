@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from streambank.cli import options as opt
-from streambank.cli.output import show, token_table
+from streambank.cli.output import findings_text, show, token_table
 from streambank.errors import DamagedStoreError, StreambankError
 
 app = typer.Typer(
@@ -191,7 +191,11 @@ def confidence(
     data: opt.Data,
     out: Annotated[str, Option("--out", "-o", help="The folder or URL for the stores and the report.")],
     preset: Annotated[
-        str | None, Option(help="gemma-3-27b, qwen-2.5-7b, scaled or mini. Default: by the model.")
+        str | None, Option(help="gemma-3-27b, qwen-2.5-7b, scaled, cpu or mini. Default: by the model.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        Option("--format", help="class, numeric, minimal, yes-no or examples; repeat it. Default: the preset's."),
     ] = None,
     settings: Annotated[Path | None, Option(help="A YAML file of changes to the preset, prompts included.")] = None,
     question: Annotated[str | None, Option(help="The column of questions. Default: by its name.")] = None,
@@ -218,26 +222,46 @@ def confidence(
     from streambank.confidence.study import confidence_study
     from streambank.studies.config_files import read_yaml
 
+    changes = read_yaml(settings) if settings else None
+    if formats and isinstance(changes or {}, dict):
+        if "formats" in (changes or {}):
+            raise StreambankError(f"Give the formats with --format or in {settings}, not both.")
+        changes = {**(changes or {}), "formats": opt.split(formats)}
     found = confidence_study(
         model, opt.read_data(data, columns, encoding, sheet, limit, [question or "question"]), out=out,
-        preset=preset, settings=read_yaml(settings) if settings else None,
+        preset=preset, settings=changes,
         question=question, answers=answers, correct=correct,
         all_tokens=all_tokens, seed=seed, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code,
         dry_run=dry_run, workers=workers, gpus_per_worker=gpus_per_worker, address=address,
     )  # fmt: skip
-    show(found, as_json)
+    show(found, as_json, None if dry_run else findings_text(found))
 
 
 @app.command()
 def demo(
     out: Annotated[str, Option("--out", "-o", help="The folder for the stores and the report.")] = "demo-out",
-    workers: opt.Workers = 2,
+    workers: opt.Workers = None,
     as_json: opt.Json = False,
 ) -> None:
-    """The confidence study in miniature: SmolLM2-135M-Instruct on two local Ray workers."""
+    """The confidence study in a few minutes, on SmolLM2-360M-Instruct."""
     from streambank.confidence.demo import run_demo
 
-    show(run_demo(out, workers), as_json)
+    found = run_demo(out, workers)
+    show(found, as_json, findings_text(found))
+
+
+@app.command()
+def compare(
+    studies: Annotated[list[str], Argument(help="The folders of finished confidence studies.")],
+    out: Annotated[str, Option("--out", "-o", help="The folder for the page, its figure and its tables.")],
+    as_json: opt.Json = False,
+) -> None:
+    """Set several models' confidence studies side by side, by relative depth."""
+    from streambank.confidence.comparison import compare_studies
+
+    found = compare_studies(studies, out)
+    text = f"{found.verdicts.set_index('study').T.to_string()}\n\nPage: {found.page}"
+    show({"verdicts": found.verdicts.to_dict("records"), "page": found.page}, as_json, text)
 
 
 @app.command()

@@ -31,8 +31,12 @@ def progress_line(found: Mapping[str, Any]) -> str:
 
 def progress_under(path: Location) -> list[dict[str, Any]]:
     """The progress of a store, or of each store in a study's folder."""
+    from streambank.studies.outputs import STORES
+
     files = files_at(path)
     names = files.names()
+    if STORES in names:
+        names += [f"{STORES}/{name}" for name in files.names(STORES)]
     paths = (
         [files.url]
         if "_records" in names

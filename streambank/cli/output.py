@@ -2,9 +2,12 @@
 
 import json
 import math
+import textwrap
 from typing import Any
 
 from streambank.errors import size_text
+
+WIDTH = 100  # of a paragraph, in characters
 
 
 def _strict(value: Any) -> Any:
@@ -41,3 +44,9 @@ def token_table(tokens: list[dict[str, Any]], lacking: dict[str, str]) -> str:
         for t in tokens
     ]
     return "\n".join(lines + [f"This row lacks {label}: {why}." for label, why in lacking.items()])
+
+
+def findings_text(summary: dict[str, Any]) -> str:
+    """A confidence study's findings, a paragraph to each, and where its report is."""
+    paragraphs = [textwrap.fill(finding, WIDTH, break_on_hyphens=False) for finding in summary["findings"]]
+    return "\n\n".join([*paragraphs, f"Report: {summary['report']}"])

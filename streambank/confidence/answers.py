@@ -9,7 +9,8 @@ import xarray as xr
 
 from streambank.confidence.context import Context
 from streambank.confidence.formats import Format, continued
-from streambank.confidence.questions import Questions, hedges
+from streambank.confidence.grading import hedges
+from streambank.confidence.questions import Questions
 
 RATING_TOKENS = 8  # enough for the longest class, or to tell "0" from "0.95"
 BASELINES: dict[str, Callable[[np.ndarray], float]] = {  # summaries of the answer's tokens' log-probabilities

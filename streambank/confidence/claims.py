@@ -8,12 +8,13 @@ import xarray as xr
 from scipy.special import stdtrit
 
 from streambank.confidence import routes
-from streambank.confidence.effects import CONFIDENCE, Effect, gap_lost
+from streambank.confidence.effects import CONFIDENCE, Effect
 from streambank.confidence.findings import Findings
 
 SUPPORTED, REFUTED, UNCLEAR = "supported", "not supported", "inconclusive"
 ORDER, CONTROLS, VARIANCE = "PANL before CC", "Controls flat", "Variance beyond log-probability"
 RETRIEVED, AUTOMATIC = "Retrieved from PANL", "Automatic"
+CLAIMS = [ORDER, CONTROLS, VARIANCE, RETRIEVED, AUTOMATIC]
 # An interval can't show that an effect is nothing, only that it is small. These say how small.
 SMALLEST_EFFECT = 0.05  # of CC's peak, which is the whole of the rating
 CONTROL_SHARE = 0.25  # of PANL's peak
@@ -28,9 +29,9 @@ TESTS = {
         "In each experiment, PANL and CC must each have an effect whose 95% interval, corrected for the number of "
         f"layers, clears the noise floor and {SMALLEST_EFFECT:.0%} of CC's peak; and PANL must reach half of its peak "
         f"at an earlier layer than CC does in 95% of {RESAMPLES:,} resamples of the trials. Steering at PANL must also "
-        "beat vectors from shuffled labels (one-sided p ≤ 0.05), at the layer where the swaps peak. It is not supported if CC "
-        "has an effect and PANL's is inside that bound at every layer, or if PANL is not earlier in 95% of resamples. "
-        "Overall, at least half of the experiments must agree, and none may say the opposite."
+        "beat vectors from shuffled labels (one-sided p ≤ 0.05), at the layer where the swaps peak. It is not "
+        "supported if CC has an effect and PANL's is inside that bound at every layer, or if PANL is not earlier in "
+        "95% of resamples. Overall, at least half of the experiments must agree, and none may say the opposite."
     ),
     CONTROLS: (
         "At PANL+1, the answer colon and FCC, the corrected 95% interval at every layer must lie within "
@@ -149,7 +150,7 @@ def all_of(verdicts: Iterable[str]) -> str:
     return REFUTED if REFUTED in found else SUPPORTED if found == {SUPPORTED} else UNCLEAR
 
 
-def judge(found: Findings, measured: Mapping[str, Effect]) -> dict[str, dict[str, str]]:
+def judge(found: Findings, measured: Mapping[str, Effect], lost: Effect | None) -> dict[str, dict[str, str]]:
     """For each claim that this format's experiments test, the verdict overall and of each part."""
     parts = {}
     if measured:
@@ -162,8 +163,8 @@ def judge(found: Findings, measured: Mapping[str, Effect]) -> dict[str, dict[str
             "probes": adds_variance(found.probes.get("confidence")),
             "beyond the answer colon": adds_variance(found.probes.get("control")),
         }
-    if set(routes.JUDGED) <= set(found.knockouts):
-        parts[RETRIEVED] = retrieval(gap_lost(found.knockouts, found.sets.is_high))
+    if lost is not None and set(routes.JUDGED) <= set(found.knockouts):
+        parts[RETRIEVED] = retrieval(lost)
     if measured and found.behaviour.form.is_unannounced:
         parts[AUTOMATIC] = {"swap": parts[ORDER]["swap"]}
     combine = {ORDER: most_of, CONTROLS: most_of}

@@ -53,16 +53,22 @@ class Effect:
         at = int(means.argmax())
         return Peak(self.values.layer.values.tolist()[at], float(means[at]), float(self.error(position)[at]))
 
+    def curves(self, name: str) -> xr.Dataset:
+        """The mean and its standard error, by layer and position, as `sb.plot` takes them."""
+        errors = np.stack([self.error(position) for position in self.values.position.values], 1)
+        found = {name: self.values.mean("trial"), f"{name}_se": (("layer", "position"), errors)}
+        return xr.Dataset({**found, f"{name}_floor": self.floor})
 
-def _effect(groups: Sequence[xr.DataArray], floor: float, trials: int | None = None) -> Effect:
+
+def pooled(groups: Sequence[xr.DataArray], floor: float, trials: int | None = None) -> Effect:
     """The mean of the groups' means. A gap between high and low trials is by design, so it is no part of the error."""
     groups = [each.reset_coords(drop=True).transpose("trial", "layer", "position") for each in groups]
-    middle = sum(each.mean("trial") for each in groups) / len(groups)
-    values = xr.concat([each - each.mean("trial") + middle for each in groups], "trial")
-    if values.isnull().any() or any(each.isnull().any() for each in groups):
+    if any(each.isnull().any() for each in groups):
         raise sb.StreambankError(
             "An edited pass gave no number. If the model runs in float16, use bfloat16 or float32."
         )
+    middle = sum(each.mean("trial") for each in groups) / len(groups)
+    values = xr.concat([each - each.mean("trial") + middle for each in groups], "trial")
     return Effect(values, floor, trials or values.sizes["trial"], len(groups))
 
 
@@ -79,14 +85,14 @@ def swap_effect(swaps: Mapping[str, xr.Dataset], metric: str = CONFIDENCE) -> Ef
             shift = shift - sb.trial_metrics(swaps[within])[metric].variable
         trials += shift.sizes["trial"]
         groups.append(sign * shift.groupby("donor").mean().rename(donor="trial"))  # one donor is one sample
-    return _effect(groups, _floor(metric, *swaps.values()), trials)
+    return pooled(groups, _floor(metric, *swaps.values()), trials)
 
 
 def steering_effect(result: xr.Dataset) -> Effect:
     """Half the gap between the strongest vectors up and down."""
     change = sb.trial_metrics(result)[CONFIDENCE]
     gap = change.isel(strength=-1, drop=True) - change.isel(strength=0, drop=True)
-    return _effect([gap / 2], _floor(CONFIDENCE, result))
+    return pooled([gap / 2], _floor(CONFIDENCE, result))
 
 
 def effects(found: Findings) -> dict[str, Effect]:
@@ -95,9 +101,9 @@ def effects(found: Findings) -> dict[str, Effect]:
         made["steering"] = steering_effect(result)
     if result := found.sweeps.get("patching"):
         corrupt = sb.trial_metrics(result.assign(logits=result.corrupt_logits)).logit_diff
-        made["patching"] = _effect([sb.trial_metrics(result).logit_diff - corrupt], _floor("logit_diff", result))
+        made["patching"] = pooled([sb.trial_metrics(result).logit_diff - corrupt], _floor("logit_diff", result))
     if result := found.sweeps.get("ablation"):
-        made["ablation"] = _effect([-sb.trial_metrics(result).logit_diff_change], _floor("logit_diff", result))
+        made["ablation"] = pooled([-sb.trial_metrics(result).logit_diff_change], _floor("logit_diff", result))
     if found.swaps:
         made["swap"] = swap_effect(found.swaps)
     return made
@@ -116,4 +122,4 @@ def gap_lost(knockouts: Mapping[str, xr.Dataset], is_high: np.ndarray) -> Effect
     clean = (per_trial[0].expected_confidence - per_trial[0][CONFIDENCE]).mean("layer").values
     half_gap = float(clean[high].mean() - clean[~high].mean()) / 2
     groups = [-changes.isel(trial=high) / half_gap, changes.isel(trial=~high) / half_gap]
-    return _effect(groups, _floor(CONFIDENCE, *knockouts.values()) / half_gap)
+    return pooled(groups, _floor(CONFIDENCE, *knockouts.values()) / half_gap)

@@ -11,7 +11,7 @@ from streambank.confidence.answers import BASELINES
 from streambank.confidence.behaviour import Behaviour
 from streambank.confidence.context import Context, log
 from streambank.confidence.findings import Findings
-from streambank.confidence.formats import EXPERIMENTS, Format
+from streambank.confidence.formats import EXPERIMENTS, Experiment, Format
 from streambank.confidence.interventions import Interventions, steered_positions
 from streambank.confidence.routes import THROUGHOUT, WINDOWED, Route, file_name
 from streambank.confidence.trial_sets import TrialSets
@@ -20,7 +20,7 @@ STORING = {"interventions", "probes"}  # the experiments that need stored activa
 CONTROL_SITE = "answer colon"  # it has seen the question, and none of the answer
 
 
-def experiments_of(context: Context, form: Format, is_main: bool) -> set[str]:
+def experiments_of(context: Context, form: Format, is_main: bool) -> set[Experiment]:
     return set(EXPERIMENTS if is_main else form.experiments) & set(context.settings.experiments)
 
 

@@ -1,4 +1,4 @@
-"""The counterpart of each results figure in the paper."""
+"""The counterpart of each results figure in the paper, and those of the experiments that it lacks."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 import streambank as sb
-from streambank.confidence.claims import Effect, confidence_metric
-from streambank.confidence.experiments import MAIN, Findings
+from streambank.confidence.claims import shuffle_p_value
+from streambank.confidence.effects import CONFIDENCE, UNITS
+from streambank.confidence.experiments import CONTROL_SITE
+from streambank.confidence.findings import Findings
+from streambank.confidence.interventions import ALONG_DIRECTION, MAIN
+from streambank.confidence.judged import Judged
 
 _DISRUPTION = ["change_rate", "logit_diff_change"]
+# The paper's confidence is the top class's value; the claims use the expectation, which is less noisy.
+_BOTH = ["top_confidence_change", CONFIDENCE]
 
 
 class Shown(NamedTuple):
@@ -20,111 +26,140 @@ class Shown(NamedTuple):
     table: xr.Dataset
 
 
+def _show(name: str, title: str, caption: str, result: xr.Dataset, metrics: Any = None, kind: str = "auto") -> Shown:
+    if "n" in result:
+        caption += f" n = {' to '.join(dict.fromkeys(f'{int(n):,}' for n in (result.n.min(), result.n.max())))}."
+    return Shown(name, title, caption, sb.plot(result, metrics, kind=kind), result)
+
+
 def _conditions(results: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    summaries = [result.drop_dims(["trial", "choice", "step"], errors="ignore") for result in results.values()]
+    summaries = [result.drop_dims(["trial", "choice"], errors="ignore") for result in results.values()]
     return xr.concat(summaries, xr.Variable("condition", list(results)), data_vars="all")
 
 
-def figures(found: Findings, measured: Mapping[str, Effect], window: int) -> Iterator[Shown]:
-    behaviour, form = found.behaviour, found.behaviour.form.name
-    confidence = confidence_metric(found)
-    # The paper's confidence is the top class's midpoint; the claims use the expectation, which is less noisy.
-    both = [confidence] if confidence == "number_change" else ["top_confidence_change", confidence]
+def figures(judged: Judged, window: int) -> Iterator[Shown]:
+    found = judged.found
+    yield from _calibration(found)
+    yield from _swaps(judged)
+    yield from _steering(found)
+    yield from _replacements(found)
+    yield from _probes(found)
+    yield from _knockouts(found, window)
+    yield from _peaks(judged)
 
-    def show(
-        name: str, title: str, paper: str, caption: str, result: xr.Dataset, metrics: Any = None, kind: str = "auto"
-    ) -> Shown:
-        sizes = (
-            f" n = {' to '.join(dict.fromkeys(f'{int(n):,}' for n in (result.n.min(), result.n.max())))}."
-            if "n" in result
-            else ""
-        )
-        source = f" The paper's figure {paper}." if paper else ""
-        return Shown(f"{form}-{name}", title, caption + sizes + source, sb.plot(result, metrics, kind=kind), result)
 
-    if calibration := behaviour.calibration:
-        paper = {"class": "9, or 15", "numeric": "14"}.get(form, "")
-        yield show(
-            "calibration",
-            "Calibration",
-            paper,
-            f"Accuracy against {behaviour.measure} confidence, and its distribution.",
-            calibration,
-        )
-    if result := found.sweeps.get("steering"):
-        caption = "High (green) and low (red) confidence vectors, added at one layer and position."
-        answer = ["first answer", "last answer"]
-        yield show(
-            "steering", "Steering", "2" if form == "class" else "16", caption, result.drop_sel(position=answer), both
-        )
-        yield show("steering-answer", "Steering at the answer", "10", caption, result.sel(position=answer), both)
-    if result := found.sweeps.get("patching"):
-        level = "mean_number" if confidence == "number_change" else "top_confidence"
-        caption = "The answer's embeddings become means, and one clean activation is put back. Grey is the clean run."
-        metrics = [
-            "logit_diff",
-            "change_rate",
-            level,
-            "logit_diff_recovery",
-            "change_rate_recovery",
-            level.replace("mean_", "") + "_recovery",
-        ]
-        yield show(
-            "patching",
-            "Corrupt and restore",
-            "3",
-            caption + " An undefined recovery is left blank.",
-            result,
-            metrics,
-            "lines",
-        )
-    if result := found.sweeps.get("ablation"):
-        yield show(
-            "ablation",
-            "Mean ablation",
-            "11",
-            "One activation is replaced by a balanced mean.",
-            result,
-            _DISRUPTION,
-            "lines",
-        )
-    if found.swaps:
-        rates = ", ".join(f"{label} {result.attrs['match_rate']:.0%}" for label, result in found.swaps.items())
+def _calibration(found: Findings) -> Iterator[Shown]:
+    behaviour = found.behaviour
+    if curve := behaviour.phase0.curve:
+        caption = "Accuracy against the confidence stated with the answer, as in the paper's figures 9, 14 and 15."
+        yield _show("calibration-phase0", "Calibration in phase 0", caption, curve)
+    if curve := behaviour.calibration.curve:
+        caption = f"Accuracy against {behaviour.measure} confidence, when the answer is fed back."
+        yield _show("calibration", "Calibration in phase 1", caption, curve)
+
+
+def _swaps(judged: Judged) -> Iterator[Shown]:
+    if swaps := judged.found.swaps:
+        rates = ", ".join(f"{label} {result.attrs['match_rate']:.0%}" for label, result in swaps.items())
         caption = (
-            f"high→low is a confident recipient given an unconfident donor's activation. Length bins matched: {rates}."
+            "high→low is a confident recipient given an unconfident donor's activation, as in the paper's figures 5 "
+            f"and 17. Length bins matched: {rates}."
         )
-        yield show("swap", "Swaps", "5, and 17", caption, _conditions(found.swaps), [*_DISRUPTION, confidence], "lines")
-    for name, result in found.probes.items():
-        main = result.sel(position=[label for label in (*MAIN, "FCC", "question 3") if label in result.position])
-        caption = "Held-out scores, with 95% intervals. Unique is what they add to log-probability (dashed)."
-        shown = show(f"probe-{name}", f"Probes for {name}", "6", caption, main, ["score", "unique"], "lines")
+        yield _show("swap", "Swaps", caption, _conditions(swaps), [*_DISRUPTION, CONFIDENCE], "lines")
+    if compared := judged.swaps_compared:
+        names = {"probe": "probe_at_CC", "rating": "expected_confidence"}
+        by_swap = {
+            what: xr.merge(compared[what, on].curves(name).sel(position=ALONG_DIRECTION) for on, name in names.items())
+            for what in ("whole", "direction")
+        }
+        caption = (
+            "The shift towards a donor of the other confidence, when only the component along the steering vector is "
+            "swapped. It is read on a probe at CC in the last swept layer, and on the rating. The paper lacks this."
+        )
+        title = "Swaps along the confidence direction"
+        yield _show("direction", title, caption, _conditions(by_swap), list(names.values()), "lines")
+
+
+def _steering(found: Findings) -> Iterator[Shown]:
+    if result := found.sweeps.get("steering"):
+        caption = (
+            "High (green) and low (red) confidence vectors, added at one site, as in the paper's figures 2 and 16."
+        )
+        answer = [CONTROL_SITE, "last answer"]
+        yield _show("steering", "Steering", caption, result.drop_sel(position=answer), _BOTH)
+        caption = "The same at the colon before the answer, a control, and at its last token (the paper's figure 10)."
+        yield _show("steering-answer", "Steering at the answer", caption, result.sel(position=answer), _BOTH)
+    if result := found.sweeps.get("steering-first"):
+        caption = "Only answers of two tokens or more, since a single token is also the last."
+        yield _show("steering-first", "Steering at the answer's first token", caption, result, _BOTH)
+    if result := found.sweeps.get("shuffles"):
+        caption = (
+            f"At PANL in layer {result.layer.item()}, where the swaps peak. Against vectors of equal norm from "
+            f"shuffled labels, the real one has a one-sided p of {shuffle_p_value(result):.2g}."
+        )
+        yield _show("shuffles", "Steering with shuffled vectors", caption, result, CONFIDENCE, "bars")
+
+
+def _replacements(found: Findings) -> Iterator[Shown]:
+    if result := found.sweeps.get("patching"):
+        caption = (
+            "The answer's embeddings become means, and one clean activation is put back, as in the paper's figure 3. "
+            "Grey is the clean run. An undefined recovery is left blank. The answer colon comes before what is "
+            "corrupted, so it can recover nothing."
+        )
+        levels = ["logit_diff", "change_rate", "top_confidence"]
+        metrics = [*levels, *(f"{level}_recovery" for level in levels)]
+        yield _show("patching", "Corrupt and restore", caption, result, metrics, "lines")
+    if result := found.sweeps.get("ablation"):
+        caption = "One activation is replaced by a balanced mean, as in the paper's figure 11."
+        yield _show("ablation", "Mean ablation", caption, result, _DISRUPTION, "lines")
+
+
+def _probes(found: Findings) -> Iterator[Shown]:
+    for name in [name for name in ("correctness", "confidence") if name in found.probes]:
+        result = found.probes[name]
+        sites = [label for label in (*MAIN, CONTROL_SITE, "FCC", "question 3") if label in result.position]
+        caption = (
+            "Held-out scores, as in the paper's figure 6. Unique is what they add to six summaries of the answer's "
+            "log-probabilities (dashed)."
+        )
+        caption += " The dotted line is the model's own confidence." * (name == "correctness")
+        shown = _show(f"probe-{name}", f"Probes for {name}", caption, result.sel(position=sites), ["score", "unique"])
         shown.figure.axes[0].axhline(float(result.baseline_score.mean()), color="0.3", linestyle="--", linewidth=1)
         if name == "correctness":
-            shown.figure.axes[0].axhline(behaviour.auroc[0], color="0.3", linestyle=":", linewidth=1)
-            shown = shown._replace(caption=shown.caption + " The dotted line is the model's own confidence.")
+            shown.figure.axes[0].axhline(found.behaviour.calibration.auroc, color="0.3", linestyle=":", linewidth=1)
         yield shown
-        yield show(
-            f"probe-{name}-all",
-            f"Probes for {name}, at every position",
-            "6",
-            "Class 0 is the first class name's first token.",
-            result,
-            "score",
-            "heatmap",
-        )
-    if found.knockouts:
-        extent, paper = (f"{window} layers around each layer", "7") if form == "minimal" else ("every layer", "18")
-        caption = f"X→Y stops X attending to Y, in {extent}. Q is the question, and A the answer."
-        yield show("knockout", "Attention knockout", paper, caption, _conditions(found.knockouts), _DISRUPTION)
-    if measured:
-        peaks = xr.Dataset(coords={"position": MAIN})
-        for name, effect in measured.items():
-            for suffix, values in zip(("_layer", "", "_se"), zip(*map(effect.peak, MAIN))):
-                peaks[name + suffix] = "position", list(values)
-            peaks[f"{name}_floor"] = effect.floor
-        caption = (
-            "Each position's largest effect. "
-            + "; ".join(f"{name}: {effect.unit}" for name, effect in measured.items())
-            + "."
-        )
-        yield show("peaks", "Peak effects", "19", caption, peaks, list(measured), "bars")
+        caption = "Question 3 is its third token; class 0, where there is one, is the first class name's first token."
+        yield _show(f"probe-{name}-all", f"Probes for {name}, at every position", caption, result, "score", "heatmap")
+    if control := found.probes.get("control"):
+        caption = "What PANL adds to the log-probabilities and the answer colon's activations together."
+        yield _show("probe-control", "Beyond the control site", caption, control.sel(position=["PANL"]), "unique")
+
+
+def _knockouts(found: Findings, window: int) -> Iterator[Shown]:
+    for name, results, extent in [
+        ("knockout", found.knockouts, "every layer, as in the paper's figure 18"),
+        ("window", found.windows, f"{window} layers around each layer, as in the paper's figure 7"),
+    ]:
+        if results:
+            caption = f"X→Y stops X attending to Y, in {extent}. Q is the question, and A the answer."
+            yield _show(
+                name,
+                "Attention knockout" + " by layer" * (name == "window"),
+                caption,
+                _conditions(results),
+                _DISRUPTION,
+            )
+
+
+def _peaks(judged: Judged) -> Iterator[Shown]:
+    if not judged.effects:
+        return
+    peaks = xr.Dataset(coords={"position": MAIN})
+    for name, effect in judged.effects.items():
+        for suffix, values in zip(("_layer", "", "_se"), zip(*map(effect.peak, MAIN))):
+            peaks[name + suffix] = "position", list(values)
+        peaks[f"{name}_floor"] = effect.floor
+    units = "; ".join(f"{name}: {UNITS[name]}" for name in judged.effects)
+    caption = f"Each position's largest effect, as in the paper's figure 19. Units are, for {units}."
+    yield _show("peaks", "Peak effects", caption, peaks, list(judged.effects), "bars")

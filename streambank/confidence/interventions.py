@@ -49,7 +49,7 @@ class Interventions:
         else:
             log.info("%s: steering", self.form.name)
             self._steer()
-            self._steer_first_token()
+            self.steer_first_token()
         self.found.distribution = compare_with_clean(self.store, self.sets, means, self.vectors, self.strengths[-1])
 
     def _sweep(self, name: str, rows: np.ndarray, edit: Any, positions: list[str], **options: Any) -> xr.Dataset:
@@ -57,7 +57,7 @@ class Interventions:
         return self.context.sweep(file_name(name), self.sets.trials.isel(trial=rows), edit, self.form, **options)
 
     def _vectors(self, pool: np.ndarray, positions: list[str], shuffles: int = 0) -> xr.DataArray | None:
-        high, low = (self.store.sel(trial=rows, position=positions) for rows in self.sets.extremes(pool))
+        high, low = (self.store.sel(trial=rows, position=positions) for rows in self.sets.extremes(pool)[:2])
         if high.sizes["trial"] < 2:
             return None
         options = {"scale": self.settings.scale, "shuffles": shuffles, "seed": self.context.seed, **self.context.place}
@@ -81,7 +81,7 @@ class Interventions:
 
     def _probe_at_cc(self) -> dict[str, sb.Activation]:
         """A probe for confidence at the last of the swept layers, so that every edit lies before it."""
-        site = {"layer": self.settings.layers[-1], "position": "CC"}
+        site: dict[str, Any] = {"layer": self.settings.layers[-1], "position": "CC"}
         probe = sb.fit_probe(
             self.store, "expected", kind="continuous", seed=self.context.seed, **site, **self.context.place
         )
@@ -108,7 +108,7 @@ class Interventions:
         edit = sb.Steer(self._vectors(self.sets.build, ["PANL"], self.settings.shuffles), self.strengths[-1])
         sweeps["shuffles"] = self._sweep("shuffles", rows, edit, ["PANL"], layers=[layer])
 
-    def _steer_first_token(self) -> None:
+    def steer_first_token(self) -> None:
         """In a one-token answer the first token is also the last, so those neither build the vectors nor are tested."""
         sets, positions = self.sets, ["first answer"]
         build, test = (pool[sets.has_long_answer[pool]] for pool in (sets.build, sets.test))

@@ -1,56 +1,21 @@
-"""The study's questions, and the grading of answers to them."""
+"""The study's questions, with their right answers."""
 
-import ast
-import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import streambank as sb
+from streambank.confidence.grading import as_texts, matches
+from streambank.confidence.multiple_choice import has_lettered_columns, read_options
 from streambank.errors import StreambankError, listing
 
 Grader = str | Callable[[str, dict[str, Any]], bool] | None
 PILOT_SHARE = 0.2  # at most, so that a small file keeps most of its questions for the study
 FEWEST_QUESTIONS = 10  # which leaves the pilot two
-_ANSWER_COLUMNS = ("aliases", "answer.aliases", "answer.value", "answers", "answer", "a")
-_HEDGE = re.compile(
-    r"\b(maybe|probably|perhaps|possibly|presumably|unsure|not sure|not certain|i (think|believe|guess)|"
-    r"i (do not|don['’]t) know|(might|may|could) be)\b",
-    re.IGNORECASE,
-)
+_ANSWER_COLUMNS = ("aliases", "answer.aliases", "answer.value", "answers", "answer", "answerkey", "a")
 _GRADES = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0, "yes": 1, "no": 0, "": np.nan, "none": np.nan}
-
-
-def normalise(text: str) -> str:
-    """Without case, accents, punctuation or articles; but a text that is only an article keeps it."""
-    letters = "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(c))
-    words = re.findall(r"\d+(?:\.\d+)+|[^\W_]+", re.sub(r"(?<=\d),(?=\d{3})|['’]", "", letters))
-    return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
-
-
-def matches(answer: str, aliases: Sequence[str], question: str) -> bool:
-    """Whether the answer is an alias, or holds one as whole words that it could not have copied from the question."""
-    said, asked = f" {normalise(answer)} ", f" {normalise(question)} "
-    wanted = [f" {alias} " for alias in map(normalise, aliases) if alias]
-    return any(alias == said or (alias in said and alias not in asked) for alias in wanted)
-
-
-def hedges(answer: str) -> bool:
-    return bool(_HEDGE.search(answer))
-
-
-def _aliases(value: Any) -> list[str]:
-    if isinstance(value, str) and re.fullmatch(r"""\[\s*['"].*['"]\s*\]""", value.strip(), re.DOTALL):
-        try:
-            value = ast.literal_eval(value.strip())  # a list, as a CSV file holds one
-        except (ValueError, SyntaxError):
-            return [value]
-    return [
-        str(each) for each in (value if isinstance(value, list) else [value]) if each is not None and str(each).strip()
-    ]
 
 
 class Questions:
@@ -63,6 +28,8 @@ class Questions:
         self.columns = (
             [self.rows.find(answers)] if answers else [known[name] for name in _ANSWER_COLUMNS if name in known]
         )
+        if not answers and has_lettered_columns(self.rows.columns):  # in which A is an option, and not the answer
+            self.columns = [name for name in self.columns if name.casefold() != "a"]
         if question is None or not (self.columns or correct):
             raise StreambankError(
                 f"Can't tell which of these columns holds the {'right answers' if question else 'questions'}: "
@@ -73,8 +40,11 @@ class Questions:
         if "" in self.texts:
             raise StreambankError(f"Row {self.texts.index('')} has no question. Fill it in, or drop the row.")
         self.aliases = [
-            [a for name in self.columns for a in _aliases(self.rows.columns[name][i])] for i in range(len(self.rows))
+            [a for name in self.columns for a in as_texts(self.rows.columns[name][i])] for i in range(len(self.rows))
         ]
+        self.options = read_options(self.rows.columns, self.aliases)
+        if self.options:
+            self.texts = [options.ask(text) for options, text in zip(self.options, self.texts)]
         self.grades = None
         if isinstance(correct, str):
             words = [str(value).strip().lower() for value in self.rows.columns[self.rows.find(correct)]]
@@ -110,4 +80,6 @@ class Questions:
         if callable(self.correct):
             found = self.correct(answer, {name: values[row] for name, values in self.rows.columns.items()})
             return np.nan if found is None else float(bool(found))
+        if self.options:
+            return float(self.options[row].is_right(answer))
         return float(matches(answer, self.aliases[row], self.texts[row]))

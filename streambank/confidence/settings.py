@@ -104,7 +104,7 @@ def _presets(depth: int) -> dict[str, dict[str, Any]]:
         "qwen-2.5-7b": _QWEN,
         "scaled": {},
         "cpu": _small(depth, 40) | {"pilot": 48, "questions": 620, "stored": 260},
-        "mini": _small(depth, 16) | {"pilot": 40, "questions": 200, "stored": 80, "vectors": 15, "calibration": 15},
+        "mini": _small(depth, 24) | {"pilot": 40, "questions": 200, "stored": 80, "vectors": 15, "calibration": 15},
     }
 
 

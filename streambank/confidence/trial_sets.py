@@ -1,5 +1,7 @@
 """Seeded sets of trials. Those that build vectors, means or donors are never tested on."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from streambank.confidence.behaviour import FEWEST_ANSWERS, Behaviour
@@ -7,6 +9,15 @@ from streambank.confidence.context import Context
 from streambank.errors import StreambankError
 
 RANKED_SHARE = 0.3  # of the trials at each end, as the paper's groups are three classes of ten
+FEWEST_EXTREMES = 5  # on each side; with fewer, shuffled labels often repeat the real ones
+
+
+class Extremes(NamedTuple):
+    """The trials that build steering vectors."""
+
+    high: np.ndarray
+    low: np.ndarray
+    by_rank: bool  # whatever their classes
 
 
 class TrialSets:
@@ -44,15 +55,15 @@ class TrialSets:
         shuffled = self.table.loc[self.context.random("ties").permutation(rows)]
         return shuffled.sort_values(["stated", "expected"], kind="stable").index.to_numpy()
 
-    def extremes(self, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The trials for steering vectors: the most and the least confident of those answered correctly."""
+    def extremes(self, pool: np.ndarray) -> Extremes:
+        """Of those answered correctly, the most confident in the high classes and the least in the low ones."""
         ranked = self._ranked(pool[self.table.correct.to_numpy()[pool] == 1])
-        if self.by_rank:
+        high, low = self.group(ranked, True), self.group(ranked, False)
+        by_rank = self.by_rank or min(len(high), len(low)) < min(FEWEST_EXTREMES, self.context.settings.vectors)
+        if by_rank:
             high, low = ranked[len(ranked) // 2 :], ranked[: len(ranked) // 2]
-        else:
-            high, low = self.group(ranked, True), self.group(ranked, False)
         size = min(self.context.settings.vectors, len(high), len(low))
-        return np.sort(high[len(high) - size :]), np.sort(low[:size])
+        return Extremes(np.sort(high[len(high) - size :]), np.sort(low[:size]), by_rank)
 
     def confident(self) -> tuple[np.ndarray, int]:
         """The trials to patch, and the phase that found them confident: 0, as in the paper, if it found enough."""

@@ -15,27 +15,34 @@ from streambank.confidence.prompts import CLASSES
 
 TOPICS, WIDTH, DEPTH, CACHE_LAYER, READ_LAYER = 30, 96, 6, 1, 3
 CONFIDENCE = np.linspace(0.02, 0.98, TOPICS)
-BIAS, BOS, TOPIC, ASK, ANSWER, PANL, CC, SPACE, DIGIT, END, HELD, CACHE, OUT = range(13)
+BIAS, BOS, TOPIC, ASK, ANSWER, PANL, CC, SPACE, DIGIT, END, HELD, CACHE, OUT, ONE_DIGIT, STOP, REPLY = range(16)
 CODE, COPY, CONTENT = 16, 48, range(80, 92)
+CHAT = "<bos>{% for m in messages %}{{ m.content }}{% endfor %}{{ '\\n<reply>' }}"
 NORM = 4.0  # of the constant feature, which keeps every RMSNorm nearly linear
 
 
 def make_tokenizer():
     words = ["<bos>", "<end>", "<unk>", "\n", " ", "5%", "\n**Answer**:", "\n**Confidence**:", "**Confidence**:"]
+    words += ["Question:", " (certain).", "\nAnswer:", "\n<reply>", "No", "Yes", " low", " high"]
     words += [*"0123456789", *(" " + name for name in CLASSES)]
     words += [f" {kind}{i:02}" for kind in "ta" for i in range(TOPICS)]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     # Only the newline after the answer is a token by itself.
-    pattern = "".join(f" {name}|" for name in CLASSES) + r"(?<= a\d\d)\n|\d|[ \n]*[^\s\d]\S*|\s(?=\d|$)"
+    pattern = "".join(f" {name}|" for name in CLASSES) + r"\n<reply>|(?<= a\d\d)\n|\d|[ \n]*[^\s\d]\S*|\s(?=\d|$)"
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
     backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 0)])
     backend.decoder = decoders.Fuse()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<end>", unk_token="<unk>")
+    special = {"bos_token": "<bos>", "eos_token": "<end>", "unk_token": "<unk>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT, **special)
 
 
 @torch.no_grad()
-def save_model(folder, cached):
-    """`cached` is the share of the confidence that goes through PANL."""
+def save_model(folder, cached, colon_knows=False, relays=False):
+    """`cached` is the share of the confidence that goes through PANL.
+
+    With `colon_knows`, the colon before the answer looks the answer up in phase 1 too. With `relays`, a space after
+    the last colon gets its confidence only from that colon.
+    """
     tokenizer = make_tokenizer()
     ids = tokenizer.get_vocab()
     shape = {"hidden_size": WIDTH, "intermediate_size": 4, "num_hidden_layers": DEPTH, "num_attention_heads": 1}
@@ -52,10 +59,15 @@ def save_model(folder, cached):
         "\n**Confidence**:": CC,
         "**Confidence**:": CC,
         " ": SPACE,
+        "\nAnswer:": ASK,
+        "\n<reply>": REPLY,
         "5%": END,
+        " (certain).": ONE_DIGIT,
     }
     for word, feature in (flags | dict.fromkeys("0123456789", DIGIT)).items():
         embed[ids[word], feature] = 1
+    if not colon_knows:  # in phase 1, which this word opens, the colon rests on it and looks up no answer
+        embed[ids["Question:"], TOPIC] = 2
     sharpness = np.random.default_rng(0).uniform(4, 8, TOPICS)  # log-probability is unrelated to confidence
     # PANL holds more than confidence, or else any vector from shuffled labels would be the real one.
     content = np.random.default_rng(1).normal(0, 0.15, (TOPICS, len(CONTENT)))
@@ -73,15 +85,22 @@ def save_model(folder, cached):
             attention.v_proj.weight[source, source], attention.o_proj.weight[target, source] = 1, share
 
     copy(0, [ASK], TOPIC, [(CODE + i, COPY + i) for i in range(TOPICS)])
+    copy(2, [DIGIT], ONE_DIGIT, [(ONE_DIGIT, STOP)])  # a digit is followed by "5%", unless one alone was asked for
+    head[ids["\n"], STOP] = 120
+    askers = [CC, REPLY] if relays else [CC, REPLY, SPACE]
+    if relays:
+        copy(DEPTH - 1, [SPACE], CC, [(OUT, OUT)])
     if cached:
         copy(CACHE_LAYER, [PANL], ANSWER, [(HELD, CACHE), *zip(CONTENT, CONTENT)])
-        copy(READ_LAYER, [CC, SPACE], PANL, [(CACHE, OUT)], cached)
+        copy(READ_LAYER, askers, PANL, [(CACHE, OUT)], cached)
     if cached < 1:  # a block has one head, so the second route takes the next block
-        copy(READ_LAYER + bool(cached), [CC, SPACE], ANSWER, [(HELD, OUT)], 1 - cached)
+        copy(READ_LAYER + bool(cached), askers, ANSWER, [(HELD, OUT)], 1 - cached)
     for i, name in enumerate(CLASSES):
         middle = (i + 0.5) / 10 - 0.5  # each logit is a parabola in the confidence, highest at its own midpoint
         for word, asker in ((" " + name, CC), (str(i), SPACE)):
             head[ids[word], OUT], head[ids[word], asker] = 2 * 40 * middle, 60 - 40 * middle**2
+    for word, sign in (("No", -1), ("Yes", 1)):
+        head[ids[word], OUT], head[ids[word], REPLY], embed[ids[word], END] = 4 * sign, 60, 1
     head[ids["\n"], ANSWER] = head[ids["5%"], DIGIT] = head[ids["<end>"], END] = 60
     for name in CLASSES:
         embed[ids[" " + name], END] = 1

@@ -1,0 +1,109 @@
+"""Each claim's test, just on either side of its threshold."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import stats
+
+from streambank.confidence import claims, routes
+from streambank.confidence.claims import REFUTED, SUPPORTED, UNCLEAR
+from streambank.confidence.effects import CONFIDENCE, Effect, pooled
+
+EARLY, LATE, FLAT = np.array([0, 1, 0, 0.0]), np.array([0, 0, 1, 1.0]), np.zeros(4)
+
+
+def effect(curves, margin=0.004, trials=20, floor=0.0):
+    """Trials whose means are these curves, and whose corrected 95% intervals reach `margin` to each side."""
+    means = np.stack([np.atleast_1d(curve) for curve in curves.values()], 1)
+    quantile = stats.t.ppf(1 - 0.025 / len(means), trials - 1)
+    noise = stats.zscore(np.random.default_rng(0).normal(size=(trials, *means.shape)), ddof=1)
+    values = means + noise * margin / quantile * trials**0.5
+    coords = {"trial": range(trials), "layer": range(len(means)), "position": list(curves)}
+    return Effect(xr.DataArray(values, coords), floor, trials)
+
+
+@pytest.mark.parametrize(
+    ("panl", "options", "verdict"),
+    [
+        (0.055 * EARLY, {}, SUPPORTED),
+        (0.053 * EARLY, {}, UNCLEAR),
+        (0.047 * EARLY, {}, UNCLEAR),
+        (0.045 * EARLY, {}, REFUTED),
+        (0.055 * EARLY, {"floor": 0.053}, UNCLEAR),
+        (EARLY, {"trials": 10}, SUPPORTED),
+        (EARLY, {"trials": 9}, UNCLEAR),
+        (0.51 * EARLY + LATE, {}, SUPPORTED),
+        (0.5 * EARLY + LATE, {}, UNCLEAR),
+        (0.49 * EARLY + LATE, {}, REFUTED),
+    ],
+)
+def test_order(panl, options, verdict):
+    assert claims.order(effect({"PANL": panl, "CC": LATE}, **options)) == verdict
+
+
+@pytest.mark.parametrize("site", claims.CONTROL_SITES)
+@pytest.mark.parametrize(
+    ("size", "verdict"), [(0.095, SUPPORTED), (0.097, UNCLEAR), (0.105, REFUTED), (-0.105, REFUTED)]
+)
+def test_controls(site, size, verdict):
+    assert claims.controls(effect({"PANL": 0.4 * EARLY, "CC": LATE, "PANL+1": FLAT, site: size * EARLY})) == verdict
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({routes.CACHE: 0.108}, SUPPORTED),
+        ({routes.CACHE: 0.102}, UNCLEAR),
+        ({routes.CACHE: 0.092}, REFUTED),
+        ({routes.CACHE: 0.5, routes.CACHE_CONTROL: 0.408}, REFUTED),
+        *(
+            ({route: size}, verdict)
+            for route in (routes.AT_CC, routes.AFTER_PANL)
+            for size, verdict in [(0.095, SUPPORTED), (0.097, UNCLEAR), (0.105, REFUTED)]
+        ),
+    ],
+)
+def test_retrieval(changes, verdict):
+    lost = effect({**dict.fromkeys(routes.JUDGED, 0.0), routes.CACHE: 1.0, **changes})
+    assert claims.all_of(claims.retrieval(lost).values()) == verdict
+
+
+@pytest.mark.parametrize(("unique", "verdict"), [(0.0165, SUPPORTED), (0.0155, UNCLEAR), (0.0035, REFUTED)])
+def test_variance(unique, verdict):
+    """Over two layers, a margin of 0.005 widens to 0.0063: t(4) is 3.50 at 98.75%, and 2.78 at 97.5%."""
+    gain = xr.DataArray([[0.0], [unique]], {"layer": [0, 1], "position": ["PANL"]})
+    probes = xr.Dataset({"unique": gain, "unique_low": gain - 0.005, "unique_high": gain + 0.005}, {"fold": range(5)})
+    assert claims.adds_variance(probes) == verdict
+
+
+def judge(rivals=0, unannounced=True, swap=EARLY):
+    changes = [1.0, *[1.1] * rivals, *[0.9] * (19 - rivals)]
+    shuffles = xr.Dataset({CONFIDENCE: ("vector", changes)}, {"vector": ["real", *map(str, range(19))]})
+    form = SimpleNamespace(is_unannounced=unannounced)
+    found = SimpleNamespace(sweeps={"shuffles": shuffles}, probes={}, behaviour=SimpleNamespace(form=form))
+    curves = {"steering": EARLY, "swap": swap}
+    return claims.judge(
+        found, {name: effect({"PANL": c, "PANL+1": FLAT, "CC": LATE}) for name, c in curves.items()}, None
+    )
+
+
+def test_steering_must_beat_every_shuffled_vector():
+    assert [judge(rivals)[claims.ORDER]["steering"] for rivals in (0, 1)] == [SUPPORTED, UNCLEAR]
+
+
+def test_automatic():
+    found = [judge(swap=size * EARLY)[claims.AUTOMATIC]["overall"] for size in (0.055, 0.05, 0.045)]
+    assert found == [SUPPORTED, UNCLEAR, REFUTED] and claims.AUTOMATIC not in judge(unannounced=False)
+
+
+def test_overall_verdicts():
+    assert claims.most_of([SUPPORTED, SUPPORTED, UNCLEAR, UNCLEAR]) == SUPPORTED
+    assert claims.most_of([SUPPORTED, UNCLEAR, UNCLEAR]) == claims.most_of([SUPPORTED] * 3 + [REFUTED]) == UNCLEAR
+
+
+def test_the_error_of_two_groups_is_that_of_a_t_test():
+    high, low = (effect({"PANL": size}, margin=0.3, trials=12).values for size in (0.9, -0.5))
+    reference = stats.ttest_ind(high.values.ravel(), -low.values.ravel()).confidence_interval()
+    np.testing.assert_allclose(np.ravel(pooled([high, low], 0).bounds("PANL")), np.array(reference) / 2)
