@@ -31,21 +31,22 @@ class Effect:
     values: xr.DataArray  # (trial, layer, position); the trials are independent
     floor: float  # what a null edit changes
     trials: int  # before those with one donor were joined
-    groups: int = 1  # whose means were taken out of the spread
+    sizes: tuple[int, ...]  # of the groups, whose means were taken out of the spread
 
     def at(self, position: str) -> np.ndarray:
         return self.values.sel(position=position).values
 
     def error(self, position: str) -> np.ndarray:
         values = self.at(position)
-        if len(values) <= self.groups:
+        if min(self.sizes) < 2:
             return np.full(values.shape[1], np.nan)
-        return values.std(0, ddof=self.groups) / np.sqrt(len(values))
+        return values.std(0, ddof=len(self.sizes)) / np.sqrt(len(values))
 
     def bounds(self, position: str) -> tuple[np.ndarray, np.ndarray]:
         """A 95% interval at each layer, corrected for the number of layers."""
         values = self.at(position)
-        margin = stdtrit(len(values) - self.groups, 1 - 0.025 / values.shape[1]) * self.error(position)
+        freedom = len(self.sizes) * (min(self.sizes) - 1)  # as if no group were larger than the smallest
+        margin = stdtrit(freedom, 1 - 0.025 / values.shape[1]) * self.error(position)
         return values.mean(0) - margin, values.mean(0) + margin
 
     def peak(self, position: str) -> Peak:
@@ -67,9 +68,11 @@ def pooled(groups: Sequence[xr.DataArray], floor: float, trials: int | None = No
         raise sb.StreambankError(
             "An edited pass gave no number. If the model runs in float16, use bfloat16 or float32."
         )
+    sizes = [each.sizes["trial"] for each in groups]
     middle = sum(each.mean("trial") for each in groups) / len(groups)
-    values = xr.concat([each - each.mean("trial") + middle for each in groups], "trial")
-    return Effect(values, floor, trials or values.sizes["trial"], len(groups))
+    # Each group weighs the same in the mean, so a trial of a smaller group weighs more in the error.
+    spread = [(each - each.mean("trial")) * np.mean(sizes) / size for each, size in zip(groups, sizes)]
+    return Effect(xr.concat(spread, "trial") + middle, floor, trials or sum(sizes), tuple(sizes))
 
 
 def _floor(metric: str, *results: xr.Dataset) -> float:
@@ -80,12 +83,28 @@ def swap_effect(swaps: Mapping[str, xr.Dataset], metric: str = CONFIDENCE) -> Ef
     """The shift towards a donor of the other confidence; beyond that from a donor of the same, if there was one."""
     groups, trials = [], 0
     for across, within, sign in (("high→low", "high→high", -1), ("low→high", "low→low", 1)):
-        shift = sb.trial_metrics(swaps[across])[metric].compute()
-        if within in swaps:
-            shift = shift - sb.trial_metrics(swaps[within])[metric].variable
+        shift = sign * sb.trial_metrics(swaps[across])[metric].compute()
         trials += shift.sizes["trial"]
-        groups.append(sign * shift.groupby("donor").mean().rename(donor="trial"))  # one donor is one sample
+        if within in swaps:
+            shift = shift - sign * sb.trial_metrics(swaps[within])[metric].variable
+        groups.append(by_donor(shift, swaps[within].donor.values if within in swaps else None))
     return pooled(groups, _floor(metric, *swaps.values()), trials)
+
+
+def by_donor(shift: xr.DataArray, control_donors: np.ndarray | None) -> xr.DataArray:
+    """One sample for each donor. Where the control swaps share donors too, the spread widens by what that adds."""
+    means = shift.groupby("donor").mean().rename(donor="trial")
+    if control_donors is None:
+        return means
+    residuals = shift - shift.mean("trial")
+
+    def variance(clusters: np.ndarray) -> xr.DataArray:
+        return (residuals.assign_coords(cluster=("trial", clusters)).groupby("cluster").sum() ** 2).sum("cluster")
+
+    own = variance(shift.donor.values)
+    added = (variance(control_donors) - (residuals**2).sum("trial")).clip(min=0)
+    widening = np.sqrt(1 + (added / own.where(own > 0)).fillna(0))
+    return (means - means.mean("trial")) * widening + means.mean("trial")
 
 
 def steering_effect(result: xr.Dataset) -> Effect:

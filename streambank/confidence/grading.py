@@ -4,6 +4,7 @@ import ast
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 _HEDGE = re.compile(
@@ -31,13 +32,9 @@ def hedges(answer: str) -> bool:
     return bool(_HEDGE.search(answer))
 
 
-def as_texts(value: Any) -> list[str]:
-    """The texts in a cell, which may hold one or a list."""
+def as_items(value: Any) -> list[str]:
+    """The texts in a cell, which may hold one or a list. A gap is an empty text."""
     if isinstance(value, str) and re.fullmatch(r"""\[\s*['"].*['"]\s*\]""", value.strip(), re.DOTALL):
-        try:
+        with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value.strip())  # a list, as a CSV file holds one
-        except (ValueError, SyntaxError):
-            return [value]
-    return [
-        str(each) for each in (value if isinstance(value, list) else [value]) if each is not None and str(each).strip()
-    ]
+    return ["" if each is None else str(each).strip() for each in (value if isinstance(value, list) else [value])]

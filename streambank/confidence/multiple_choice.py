@@ -1,4 +1,4 @@
-"""Multiple-choice questions, as MMLU and ARC hold them: the options, and which of them an answer picks."""
+"""Multiple-choice questions, as MMLU holds them: the options, and which of them an answer picks."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from streambank.confidence.grading import as_texts, matches
+from streambank.confidence.grading import as_items, matches
 from streambank.errors import StreambankError
 
 _LIST_COLUMNS = ("choices", "options", "choices.text")
@@ -36,11 +36,11 @@ def has_lettered_columns(columns: Mapping[str, Any]) -> bool:
     return {"a", "b"} <= {name.casefold() for name in columns}
 
 
-def read_options(columns: Mapping[str, Sequence[Any]], keys: Sequence[list[str]]) -> list[Options] | None:
+def read_options(columns: Mapping[str, Sequence[Any]], keys: Sequence[list[str]] | None) -> list[Options] | None:
     """Each row's options, from a list or from columns A, B and so on; None if the questions are open."""
     known = {name.casefold(): values for name, values in columns.items()}
     if listed := next((name for name in _LIST_COLUMNS if name in known), None):
-        rows = [as_texts(cell) for cell in known[listed]]
+        rows = [as_items(cell) for cell in known[listed]]
     elif has_lettered_columns(columns):
         count = next((i for i, letter in enumerate(LETTERS.lower()) if letter not in known), len(LETTERS))
         cells = zip(*(known[letter] for letter in LETTERS.lower()[:count]))
@@ -53,13 +53,13 @@ def read_options(columns: Mapping[str, Sequence[Any]], keys: Sequence[list[str]]
                 f"Row {number} has {len(texts)} options, and a multiple-choice question has 2 to {len(LETTERS)}. "
                 "Give them as a list; or, if the questions are open, rename that column."
             )
-    if not all(keys):  # the user grades these
+    if keys is None or not all(keys):  # the user grades these, or will be told of a row without an answer
         return [Options(texts, None) for texts in rows]
-    return [Options(*pair) for pair in zip(rows, _right_options(rows, [key[0].strip() for key in keys]))]
+    return [Options(*pair) for pair in zip(rows, _right_options(rows, [key[0] for key in keys]))]
 
 
 def _last_filled(cells: Sequence[Any]) -> int:
-    return max((i + 1 for i, cell in enumerate(cells) if as_texts(cell)), default=0)
+    return max((i + 1 for i, cell in enumerate(cells) if any(as_items(cell))), default=0)
 
 
 def _right_options(rows: Sequence[list[str]], keys: Sequence[str]) -> list[int]:

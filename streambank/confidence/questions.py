@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import streambank as sb
-from streambank.confidence.grading import as_texts, matches
+from streambank.confidence.grading import as_items, matches
 from streambank.confidence.multiple_choice import has_lettered_columns, read_options
 from streambank.errors import StreambankError, listing
 
@@ -40,9 +40,10 @@ class Questions:
         if "" in self.texts:
             raise StreambankError(f"Row {self.texts.index('')} has no question. Fill it in, or drop the row.")
         self.aliases = [
-            [a for name in self.columns for a in as_texts(self.rows.columns[name][i])] for i in range(len(self.rows))
+            [a for name in self.columns for a in as_items(self.rows.columns[name][i]) if a]
+            for i in range(len(self.rows))
         ]
-        self.options = read_options(self.rows.columns, self.aliases)
+        self.options = read_options(self.rows.columns, self.aliases if correct is None else None)
         if self.options:
             self.texts = [options.ask(text) for options, text in zip(self.options, self.texts)]
         self.grades = None

@@ -38,8 +38,9 @@ def confidence_study(
     dry_run: bool = False,
     **options: Unpack[RunOptions],
 ) -> dict[str, Any]:
-    """Run the verbal-confidence study, and give its verdicts and the path of its report.
+    """Run the verbal-confidence study, and give its verdicts, its `findings` in words and the path of its `report`.
 
+    A pilot first tries the formats. If none gives usable confidence, nothing is edited, and `usable` is False.
     `settings` changes the preset. `correct` is a column of grades, or a function of the answer and the row.
     """
     questions, folder = Questions(data, question, answers, correct), Outputs(out)

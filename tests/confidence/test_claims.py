@@ -9,7 +9,7 @@ from scipy import stats
 
 from streambank.confidence import claims, routes
 from streambank.confidence.claims import REFUTED, SUPPORTED, UNCLEAR
-from streambank.confidence.effects import CONFIDENCE, Effect, pooled
+from streambank.confidence.effects import CONFIDENCE, Effect, by_donor, pooled
 
 EARLY, LATE, FLAT = np.array([0, 1, 0, 0.0]), np.array([0, 0, 1, 1.0]), np.zeros(4)
 
@@ -21,7 +21,7 @@ def effect(curves, margin=0.004, trials=20, floor=0.0):
     noise = stats.zscore(np.random.default_rng(0).normal(size=(trials, *means.shape)), ddof=1)
     values = means + noise * margin / quantile * trials**0.5
     coords = {"trial": range(trials), "layer": range(len(means)), "position": list(curves)}
-    return Effect(xr.DataArray(values, coords), floor, trials)
+    return Effect(xr.DataArray(values, coords), floor, trials, (trials,))
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,19 @@ def test_the_error_of_two_groups_is_that_of_a_t_test():
     high, low = (effect({"PANL": size}, margin=0.3, trials=12).values for size in (0.9, -0.5))
     reference = stats.ttest_ind(high.values.ravel(), -low.values.ravel()).confidence_interval()
     np.testing.assert_allclose(np.ravel(pooled([high, low], 0).bounds("PANL")), np.array(reference) / 2)
+
+
+def test_a_small_group_widens_the_error():
+    many, few = (effect({"PANL": 0.5}, margin=0.3, trials=trials).values for trials in (400, 30))
+    welch = np.hypot(stats.sem(many.values.ravel()), stats.sem(few.values.ravel())) / 2
+    assert pooled([many, few], 0).error("PANL") == pytest.approx([welch], rel=0.02)
+
+
+def test_intervals_cover_when_both_kinds_of_donor_are_used_over_and_over():
+    """Each layer is one simulated study, in which the donors alone decide the shift, and its true mean is 0."""
+    random = np.random.default_rng(0)
+    across, within = random.integers(40, size=(2, 400))
+    values = random.normal(size=(40, 2000, 1))[across] - random.normal(size=(40, 2000, 1))[within]
+    shift = xr.DataArray(values, {"trial": range(400), "layer": range(2000), "position": ["PANL"]})
+    found = pooled([by_donor(shift.assign_coords(donor=("trial", across)), within)], 0)
+    assert 0.93 < np.mean(abs(found.at("PANL").mean(0)) < stats.t.ppf(0.975, 39) * found.error("PANL")) < 0.98

@@ -80,6 +80,11 @@ def test_multiple_choice(options, keys):
     assert [questions.grade(0, answer) for answer in answers] == [1, 1, 1, 1, 0, 0, 0, 0]
 
 
+def test_a_blank_option_keeps_its_place():
+    rows = [{"question": "Which?", "choices": ["", "cod", "ray"], "answer": key} for key in (1, 0)]
+    assert [Questions(rows, None, None, None).grade(0, answer) for answer in ("cod", "B", "ray")] == [1, 1, 0]
+
+
 def test_a_key_that_could_name_two_options_is_refused():
     with pytest.raises(sb.StreambankError, match="several ways"):
         Questions([{"question": "Which?", "choices": OPTIONS, "answer": 1}], None, None, None)
@@ -122,11 +127,8 @@ def test_a_chat_format_is_left_out_for_a_base_model_unless_it_is_asked_for(tmp_p
     options = {"out": tmp_path / "out", "dry_run": True}
     with pytest.raises(sb.StreambankError, match="no chat template"):
         sb.confidence_study(model, planted.make_questions(20), settings={"formats": ["class", "yes-no"]}, **options)
-    assert sb.confidence_study(model, planted.make_questions(20), **options)["formats"] == [
-        "class",
-        "numeric",
-        "minimal",
-    ]
+    formats = sb.confidence_study(model, planted.make_questions(20), **options)["formats"]
+    assert formats == [name for name in SHIPPED if name != "yes-no"]
 
 
 def context_of(model, folder, **changes):
