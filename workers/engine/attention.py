@@ -4,7 +4,6 @@ The model's own mask rule decides what a token may see. Indices and masks go to 
 each layer only takes a larger corner of them.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from streambank.errors import StreambankError
 from streambank.workers.engine.bundles import Bundle, bundle_runs, group_bundles
+from streambank.workers.engine.eager import eager_attention
 from streambank.workers.engine.runs import Edit, Run
 from streambank.workers.model.devices import upload
 from streambank.workers.model.widening import is_emulated
@@ -76,9 +76,10 @@ class AttentionPlan:
         first_slot: int,
         wanted: np.ndarray | None,
         cuts: Mapping[Run, Sequence[Edit]],
+        heads: int,
         on_gpu: bool,
     ) -> None:
-        total, self.first_slot = int(offsets[-1]), first_slot
+        total, self.first_slot, self.heads = int(offsets[-1]), first_slot, heads
         self.run_of = np.repeat(np.arange(len(runs)), np.diff(offsets))
         self.position = np.arange(total) - (offsets[:-1] - [run.start for run in runs])[self.run_of]
         self.row = np.arange(total) if wanted is None else np.full(total, _FILLER)
@@ -116,12 +117,16 @@ class AttentionPlan:
                 query, key, value = query.float(), key.float(), value.float()
             key, value = key.transpose(1, 2), value.transpose(1, 2)
             if is_eager:
-                attention = sys.modules[type(module).__module__].eager_attention_forward
-                found = attention(module, query.transpose(1, 2), key, value, mask, **options)[0]
+                found = eager_attention(module, query.transpose(1, 2), key, value, mask, **options)[0]
             else:
                 found = (_folded if is_folded else _fused)(form, query, key, value, mask, options.get("scaling"))
             out.index_copy_(0, corner.targets, found.reshape(-1, heads, width).to(dtype))
         return out[:-1]
+
+
+def padded_pattern(weights: Tensor, keys: int) -> Tensor:
+    """(query, head, key) as (query, head times `keys`)."""
+    return nn.functional.pad(weights, (0, keys - weights.shape[2])).flatten(1)
 
 
 def _gather(values: Tensor, index: Tensor) -> Tensor:
@@ -171,7 +176,19 @@ class _Knockouts(NamedTuple):
     """One knockout of each run of a group, at most."""
 
     edges: np.ndarray  # (bundle, query, key): those that it removes
-    holds: np.ndarray  # (layer, bundle, query): where
+    holds: np.ndarray  # (layer, bundle, head or 1, query): where
+
+
+def _folded_holds(holds: np.ndarray, repeats: int) -> np.ndarray:
+    """With each `repeats` heads laid along the query axis, as `_folded` has them."""
+    layers, bundles, heads, queries = holds.shape
+    if heads == 1:
+        return holds.repeat(repeats, 3)
+    return (
+        holds.reshape(layers, bundles, -1, repeats, queries)
+        .swapaxes(3, 4)
+        .reshape(*holds.shape[:2], -1, queries * repeats)
+    )
 
 
 class _Group:
@@ -189,7 +206,7 @@ class _Group:
         self.position = np.where(self.is_real, plan.position[self.tokens], 0)
         self.row = np.where(self.is_real, plan.row[self.tokens], _FILLER)
         self.shared = plan.shared[self.run]
-        self.knockouts = self._knockouts(plan.cuts) if plan.cuts else []
+        self.knockouts = self._knockouts(plan.cuts, plan.heads) if plan.cuts else []
         # Only a token that is cut off from itself can be left with nothing to attend to.
         own_key = self.position[..., None] == self.key_position[:, None] if self.knockouts else False
         self.may_starve = any((each.edges & own_key).any() for each in self.knockouts)
@@ -230,7 +247,7 @@ class _Group:
         for knockouts, (edges, holds) in zip(self.knockouts, self._cuts_on(form.device, repeats)):
             if layer < len(knockouts.holds) and knockouts.holds[layer].any():
                 cut = edges[:bundles, :, : queries * repeats, :keys] & holds[layer, :bundles, :, : queries * repeats]
-                mask = mask.masked_fill(cut, least)
+                mask = torch.where(cut, least, mask)
                 if self.may_starve and bool((cut.any(-1) & (mask == least).all(-1)).any()):
                     raise StreambankError(STARVED)
         return mask, is_folded
@@ -250,15 +267,17 @@ class _Group:
             self._cuts[device, repeats] = [
                 (
                     upload(each.edges[:, None], device).repeat_interleave(repeats, 2),
-                    upload(each.holds.repeat(repeats, 2)[:, :, None, :, None], device),
+                    upload(_folded_holds(each.holds, repeats)[..., None], device),
                 )
                 for each in self.knockouts
             ]
         return self._cuts[device, repeats]
 
-    def _knockouts(self, cuts: Mapping[int, Sequence[Edit]]) -> list[_Knockouts]:
+    def _knockouts(self, cuts: Mapping[int, Sequence[Edit]], heads: int) -> list[_Knockouts]:
         found: list[_Knockouts] = []
         depth = 1 + max(edit.site.layer for edits in cuts.values() for edit in edits)
+        heads = heads if any(edit.columns is not None for edits in cuts.values() for edit in edits) else 1
+        bundles, queries = self.tokens.shape
         for bundle, runs in enumerate(self.run):
             for run in np.unique(runs).tolist():
                 by_op = defaultdict(list)  # a knockout is an edit for each of its layers, and they share one op
@@ -268,8 +287,9 @@ class _Group:
                 for i, edits in enumerate(by_op.values()):
                     if i == len(found):
                         edges = np.zeros((*self.tokens.shape, self.slots.shape[1]), bool)
-                        found.append(_Knockouts(edges, np.zeros((depth, *self.tokens.shape), bool)))
+                        found.append(_Knockouts(edges, np.zeros((depth, bundles, heads, queries), bool)))
                     found[i].edges[bundle, own] = edits[0].blocks(self.position[bundle, own], self.key_position[bundle])
-                    layers = np.array([edit.site.layer for edit in edits])
-                    found[i].holds[layers[:, None], bundle, own] = True
+                    for edit in edits:
+                        cut_heads = slice(None) if edit.columns is None else edit.columns[:, None]
+                        found[i].holds[edit.site.layer, bundle][cut_heads, own] = True
         return found

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 
 from streambank.workers.engine.attention import FOLD_QUERIES
 from streambank.workers.engine.bundles import PADDING_PAIRS, SIZE_STEP
-from streambank.workers.engine.runs import Run, within
+from streambank.workers.engine.runs import Cut, Run, within
 from streambank.workers.model.devices import free_bytes
 from streambank.workers.model.sites import Site
+from streambank.workers.model.sublayers import site_width
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -32,8 +34,9 @@ class Budget:
         self.devices = [next(block.parameters()).device for block in blocks]
         self.on_gpu, self.key_bytes, self.scale = self.devices[0].type != "cpu", key_bytes, 1.0
         self.bytes = {device: _share(device) for device in {*self.devices, *key_bytes}}
-        self.vocab, self.itemsize, self.width = config.vocab_size, model.dtype.itemsize, config.hidden_size
-        heads = getattr(config, "num_attention_heads", 1)
+        self.vocab, self.itemsize = config.vocab_size, model.dtype.itemsize
+        self.width = cache(partial(site_width, model, blocks))
+        self.heads = heads = getattr(config, "num_attention_heads", 1)
         self.sharing = heads // (getattr(config, "num_key_value_heads", None) or heads)
 
     @property
@@ -42,10 +45,10 @@ class Budget:
         return int((GPU_TOKENS if self.on_gpu else CPU_TOKENS) * self.scale)
 
     def bank_tokens(self, sites: Collection[Site] = ()) -> int:
-        """How many tokens' keys and values, and their stream at `sites`, fit on the fullest device."""
+        """How many tokens' keys and values, and their values at `sites`, fit on the fullest device."""
         per_token = self.key_bytes.copy()
         for site in sites:
-            per_token[self.devices[site.layer]] += self.width * self.itemsize
+            per_token[self.devices[site.layer]] += self.width(site) * self.itemsize
         room = min(size / max(per_token[device], 1) for device, size in self.bytes.items())
         return int(room * (1 - MASK_SHARE) * self.scale)
 
@@ -67,6 +70,8 @@ class Budget:
     def _mask_bytes(self, run: Run) -> float:
         keys = SIZE_STEP**2 * len(run.tokens) + PADDING_PAIRS * self.on_gpu
         repeats = self.sharing if run.size <= FOLD_QUERIES else 1
+        if any(isinstance(edit.op, Cut) and edit.columns is not None for edit in run.edits):
+            repeats = self.heads
         # A mask for each of two rules, a knockout's copy of one, and its edges.
         return run.size * keys * repeats * (3 * self.itemsize + 1)
 

@@ -16,6 +16,7 @@ Borrow = Callable[[Site, Sequence[Borrowed]], Tensor]
 
 class _Use(NamedTuple):
     op: Op
+    columns: np.ndarray | None
     reached: Reached
     first_row: int  # where token 0 of its run would be
 
@@ -35,9 +36,14 @@ class Editing:
                 if not isinstance(edit.op, Op):
                     self.cuts[run].append(edit)
                     break
-                call = edit.op.function if edit.op.tokenwise else id(reached)
-                self.calls[edit.site][turns[edit.site], call].append(_Use(edit.op, reached, first_row))
+                width = None if edit.columns is None else len(edit.columns)
+                call = (edit.op.function, width) if edit.op.tokenwise else id(reached)
+                self.calls[edit.site][turns[edit.site], call].append(_Use(edit.op, edit.columns, reached, first_row))
             turns[edit.site] += 1
+
+    @property
+    def sites(self) -> set[Site]:
+        return {*self.calls, *(edit.site for edits in self.cuts.values() for edit in edits)}
 
     def apply(self, site: Site, state: Tensor) -> None:
         """Edit (row, width) in place."""
@@ -57,4 +63,10 @@ class Editing:
             arguments.append(self.borrow(site, borrowed).to(arguments[0]))
         elif given := [each for each in operands if isinstance(each, np.ndarray)]:
             arguments.append(upload(np.concatenate(given, dtype=np.float32), device))
-        state[rows] = uses[0].op.function(*arguments).to(state.dtype)
+        function = uses[0].op.function
+        if uses[0].columns is None:
+            state[rows] = function(*arguments).to(state.dtype)
+            return
+        counts = [len(use.reached.tokens) for use in uses]
+        columns = upload(np.repeat(np.array([use.columns for use in uses]), counts, 0), device)
+        state[rows[:, None], columns] = function(*(each.gather(1, columns) for each in arguments)).to(state.dtype)

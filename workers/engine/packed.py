@@ -6,7 +6,7 @@ so the weights are read once for all, and the last block computes only the token
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from streambank.workers.engine.attention import AttentionPlan, Rule
+from streambank.workers.engine.attention import AttentionPlan, Rule, padded_pattern
 from streambank.workers.engine.bank import Bank, Keys
+from streambank.workers.engine.eager import eager_attention, tapping, visit_heads
 from streambank.workers.engine.editing import Editing
 from streambank.workers.engine.runs import Borrowed, Capture, Run
 from streambank.workers.model.devices import upload
@@ -32,7 +33,7 @@ from streambank.workers.model.modules import (
     token_tables,
     with_hidden,
 )
-from streambank.workers.model.sites import EMBED, Site
+from streambank.workers.model.sites import EMBED, Part, Site
 from streambank.workers.model.widening import widening
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class PackedModel:
             # Llama 4 scales queries by their place in the sequence. Prompts short enough to be packed get a scale of 1.
             *((module, "floor_scale", math.inf) for module in blocks.modules() if "floor_scale" in vars(module)),
         ]
+        self.heads = model.config.get_text_config().num_attention_heads
         self.has_experts = any(weight.ndim > 2 for weight in blocks.parameters())
 
     def call(self, tokens: np.ndarray, positions: np.ndarray, block: Callable[..., Tensor]) -> Tensor:
@@ -135,6 +137,9 @@ class _Captured:
             ]  # a prefix lacks the later tokens, which are not taken
             slots = np.concatenate([own.take(tokens, mode="clip") for own, tokens in zip(bases, self.capture.tokens)])
             found[upload(np.flatnonzero(~is_own), state.device)] = bank.take(site, slots[~is_own]).to(found)
+        self.put(site, found)
+
+    def put(self, site: Site, found: Tensor) -> None:
         if self.values is None:
             self.values = found.new_empty((len(self.sites), *found.shape))
         if found.itemsize > self.values.itemsize:
@@ -175,10 +180,12 @@ class _Pass:
         self.captured = [_Captured(capture, runs, first_rows, self.model.last) for capture in captures]
         self.top = max(site for each in self.captured for site in each.sites)
         self.plan = self._plan(None)
+        captured = [site for each in self.captured for site in each.sites]
+        self.inner = {site for site in (*sites, *captured, *self.editing.calls) if site.part.is_inner}
 
     def _plan(self, wanted: np.ndarray | None) -> AttentionPlan:
         on_gpu = self.model.device.type != "cpu"
-        return AttentionPlan(self.runs, self.offsets, self.first, wanted, self.editing.cuts, on_gpu)
+        return AttentionPlan(self.runs, self.offsets, self.first, wanted, self.editing.cuts, self.model.heads, on_gpu)
 
     def _joined(self, block: int) -> int:
         """How many tokens pass through a block."""
@@ -189,6 +196,7 @@ class _Pass:
             self.editing.apply(site, output[0])
 
         with contextlib.ExitStack() as stack, contextlib.suppress(Stop):
+            stack.enter_context(tapping(self.model.model, self.model.blocks, self.inner, self._visit_inner))
             stack.callback(_current.reset, _current.set(self))
             for site, table in self.model.tables.items():
                 stack.enter_context(table.register_forward_hook(partial(edit_table, site)))
@@ -217,7 +225,8 @@ class _Pass:
         if self.keep and self.active < self.total:  # runs that have not joined have their base's keys here
             for name in (Keys(layer, "key"), Keys(layer, "value")):
                 self.bank.put(name, self.first + self.active, self.bank.take(name, self.inherited[self.active :]))
-        wanted = self._wanted() if Site(layer) == self.top else None
+        inner = sorted(site for site in self.inner if site.layer == layer)
+        wanted = self._wanted() if Site(layer) == self.top and not inner else None
         if wanted is not None and 2 * len(wanted) < self.active:
             self.keys_only = True
             with contextlib.suppress(Stop):
@@ -232,6 +241,10 @@ class _Pass:
             out = run(slice(self.active), self.active)
             hidden = hidden.to(out)
             hidden[:, : self.active] = out
+        else:  # no run has joined, so whatever is captured here is a base's
+            for site in inner:
+                if site in self.bank.held:
+                    self._note(site, self.bank.held[site][:1].clone(), 0)
         return self._leave(Site(layer), hidden)
 
     def _wanted(self) -> np.ndarray | None:
@@ -249,14 +262,23 @@ class _Pass:
         if stop > start:
             state[start:stop] = self.bank.take(site, self.inherited[start:stop])
         self.editing.apply(site, state)
+        self._note(site, state, stop)
+        return hidden
+
+    def _visit_inner(self, site: Site, state: Tensor) -> Tensor:
+        """At a site inside a block, which has the rows that have joined."""
+        self.editing.apply(site, state)
+        self._note(site, state, self.active)
+        return state
+
+    def _note(self, site: Site, state: Tensor, joined: int) -> None:
         if site in self.sites:
             self.bank.put(site, self.first, state)
         for captured in self.captured:
             if site in captured.sites:
-                captured.fill(site, state, stop, self.bank)
+                captured.fill(site, state, joined, self.bank)
         if site == self.top:
             raise Stop
-        return hidden
 
     def attention(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Rule, **options: float | None
@@ -264,13 +286,51 @@ class _Pass:
         self.attended += 1
         if options.get("position_bias") is not None:
             raise NotImplementedError("attention has a position bias")
+        if self.inner:
+            q, k, v = self._seen(Part.QUERIES, q), self._seen(Part.KEYS, k), self._seen(Part.VALUES, v)
         if self.keys is None:
             self.keys = self._with_bank(Keys(self.layer, "key"), k), self._with_bank(Keys(self.layer, "value"), v)
         if self.keys_only:
             raise Stop
         queries = q[0].transpose(0, 1)
+        if (site := Site(self.layer, Part.PATTERN)) in self.inner:
+            for captured in self.captured:
+                if site in captured.sites:
+                    captured.put(site, self._patterns(captured, module, queries, attention_mask, options))
+            if site == self.top:
+                raise Stop
         found = self.plan.attend(module, queries, *self.keys, attention_mask, self.layer, self.active, options)
         return found[None], None
+
+    def _seen(self, part: Part, values: Tensor) -> Tensor:
+        site = Site(self.layer, part)
+        return visit_heads(self._visit_inner, site, values) if site in self.inner else values
+
+    def _patterns(
+        self, captured: _Captured, module: nn.Module, queries: Tensor, rule: Rule, options: Mapping[str, float | None]
+    ) -> Tensor:
+        """The attention weights of the captured tokens alone, by the model's own function."""
+        assert self.keys is not None and captured.is_own.all()
+        device, capture = queries.device, captured.capture
+        found = [queries.new_empty((0, self.model.heads * capture.keys))]
+        counts = list(map(len, capture.tokens))
+        for run, tokens, own in zip(
+            captured.runs, capture.tokens, queries[upload(captured.rows, device)].split(counts)
+        ):
+            if not len(tokens):
+                continue
+            seen = np.arange(tokens.max() + 1)
+            visible = np.ones((self.model.heads, len(tokens), len(seen)), bool)
+            for edit in self.editing.cuts.get(run, ()):
+                if edit.site.layer == self.layer:
+                    visible[slice(None) if edit.columns is None else edit.columns] &= ~edit.blocks(tokens, seen)
+            allowed = rule.allows(tokens[:, None], seen, device) & upload(visible, device)
+            mask = torch.where(allowed, 0, torch.finfo(own.dtype).min).to(own.dtype)
+            slots = upload(run.slots[seen], device)
+            given = (each.transpose(0, 1)[None] for each in (own, self.keys[0][slots], self.keys[1][slots]))
+            _, weights = eager_attention(module, *given, mask[None], **options)
+            found.append(padded_pattern(weights[0].transpose(0, 1), capture.keys))
+        return torch.cat(found)
 
     def _with_bank(self, name: Keys, new: Tensor) -> Tensor:
         """(slot, head, dim): the kept slots, then this pass's."""

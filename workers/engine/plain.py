@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,18 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from streambank.errors import StreambankError, UnsupportedModelError
-from streambank.workers.engine.attention import STARVED
+from streambank.workers.engine.attention import STARVED, padded_pattern
+from streambank.workers.engine.eager import opened_attention, tapping
 from streambank.workers.engine.editing import Editing
 from streambank.workers.engine.runs import Borrowed, Capture, Edit, Run
 from streambank.workers.model.devices import upload
 from streambank.workers.model.modules import (
     BlockOutput,
     Stop,
-    attention_by,
-    attributes,
     float32_head,
     hidden_of,
-    mixes_tokens_outside_attention,
     token_tables,
     with_hidden,
 )
@@ -34,10 +32,6 @@ if TYPE_CHECKING:
 
 Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the last two in code that ships with a model
-_NO_KNOCKOUT = (
-    "Knockout needs a model whose tokens meet only through transformers' attention interface. This one's do not; the "
-    "other edits work with it."
-)
 
 
 class _Progress:
@@ -106,6 +100,8 @@ class PlainEngine:
                 found.append(torch.cat(logits)[None])
             else:
                 values = [progress.at(site, capture.tokens[0]) for site in capture.sites]
+                if capture.keys:
+                    values = [padded_pattern(each.unflatten(1, (-1, length)), capture.keys) for each in values]
                 found.append(torch.stack([each.to(values[0].device) for each in values]))
         if keep:
             progress.seen = defaultdict(list, {site: progress.seen[site] for site in sites})
@@ -135,14 +131,21 @@ class PlainEngine:
                     f"{type(self.model).__name__} has no single residual stream of {width} numbers a token: its blocks "
                     f"pass on the shape {tuple(hidden.shape)} for {stop - start} tokens. Use another model."
                 )
+            return visit(site, hidden[0])[None]
+
+        def visit(site: Site, state: Tensor) -> Tensor:
+            if site.part.is_in_attention and start:
+                raise UnsupportedModelError(
+                    f"On a model with hooks, {site.part.label} can't be reached after the prompt. Remove the hooks."
+                )
             if site in editing.calls:
-                hidden = hidden.clone()
-                editing.apply(site, hidden[0])
+                state = state.clone()
+                editing.apply(site, state)
             if site in watched:
-                progress.seen[site].append(hidden[0].clone())
+                progress.seen[site].append(state.clone())
             if site == last:
                 raise Stop
-            return hidden
+            return state
 
         def after(site: Site, _: nn.Module, __: object, given: BlockOutput) -> BlockOutput:
             return with_hidden(given, leave(site, hidden_of(given)))
@@ -153,12 +156,13 @@ class PlainEngine:
             return args, {**kwargs, "hidden_states": leave(EMBED, kwargs["hidden_states"])}
 
         with contextlib.ExitStack() as hooks:
+            sites, cut = {*watched, *editing.sites}, partial(self._cut, editing.cuts[run], np.arange(start, stop))
+            hooks.enter_context(tapping(self.model, self.blocks, sites, visit))
+            hooks.enter_context(opened_attention(self.model, self.blocks, sites, visit, cut))
             hooks.enter_context(widening(self.model.dtype, self.device))
             hooks.enter_context(self.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
             for site, module in [*self.tables.items(), *((Site(i), block) for i, block in enumerate(self.blocks))]:
                 hooks.enter_context(module.register_forward_hook(partial(after, site)))
-            if run in editing.cuts:
-                hooks.enter_context(self._cutting(editing.cuts[run], start, stop))
             rows = hooks.enter_context(self._unembedding(output, start, stop))
             ids = upload(run.tokens[None, start:stop].astype(np.int64), self.device)
             use_cache = self.stepwise and (keep or run.generated > 0)
@@ -183,32 +187,17 @@ class PlainEngine:
             hooks.enter_context(float32_head(self.model, upload(targets[inside], self.device), given))
             yield given
 
-    @contextlib.contextmanager
-    def _cutting(self, edits: Sequence[Edit], start: int, stop: int) -> Iterator[None]:
-        """Remove attention edges from each block's mask, which eager attention always spells out."""
-        if not self.model._supports_attention_backend or mixes_tokens_outside_attention(self.blocks):
-            raise UnsupportedModelError(_NO_KNOCKOUT)
-
-        def cut(edit: Edit, _: nn.Module, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> Arguments:
-            # A block takes its mask by name or by place, and it is the only argument of this form.
-            given = [
-                each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()
-            ]
-            masks = [each for each in given if each.shape[:-1] == (1, 1, stop - start)]
-            if len(masks) != 1:
-                raise UnsupportedModelError(_NO_KNOCKOUT)
-            (mask,) = masks
-            keys = np.arange(stop - mask.shape[-1], stop)  # a sliding window's cache has only the last ones
-            least = torch.finfo(mask.dtype).min
-            mask = mask.masked_fill(upload(edit.blocks(np.arange(start, stop), keys), mask.device), least)
-            if bool((mask <= least).all(-1).any()):
-                raise StreambankError(STARVED)
-            named = {name: mask if each is masks[0] else each for name, each in kwargs.items()}
-            return tuple(mask if each is masks[0] else each for each in args), named
-
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(attributes([attention_by(self.model, "eager")]))
-            for edit in edits:
-                block = self.blocks[edit.site.layer]
-                hooks.enter_context(block.register_forward_pre_hook(partial(cut, edit), with_kwargs=True))
-            yield
+    def _cut(self, edits: Sequence[Edit], queries: np.ndarray, layer: int, mask: Tensor) -> Tensor:
+        """A layer's mask, less the edges that these edits remove."""
+        keys = np.arange(-mask.shape[-1], 0) + queries[-1] + 1  # a sliding window's cache has only the last ones
+        least = torch.finfo(mask.dtype).min
+        for edit in edits:
+            if edit.site.layer == layer:
+                blocked = edit.blocks(queries, keys)[None]
+                if edit.columns is not None:
+                    heads = np.arange(self.model.config.get_text_config().num_attention_heads)
+                    blocked = blocked & np.isin(heads, edit.columns)[:, None, None]
+                mask = torch.where(upload(blocked, mask.device), least, mask)
+                if bool((mask <= least).all(-1).any()):
+                    raise StreambankError(STARVED)
+        return mask

@@ -54,6 +54,7 @@ class Edit(NamedTuple):
     tokens: np.ndarray  # in order
     op: Op | Cut
     onward: int | None = None  # it also holds for every token from this one on, which is the first after the prompt
+    columns: np.ndarray | None = None  # of the site, which are all that the op sees; for a cut, heads. None is all
 
     def reach(self, run: "Run", start: int, stop: int) -> list[Reached]:
         """Its tokens from `start` up to `stop`, as one item for each call of its op."""
@@ -66,7 +67,7 @@ class Edit(NamedTuple):
         return calls + [Reached(run, tokens, len(self.tokens) + tokens - self.onward) for tokens in parts]
 
     def blocks(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """(query, key): the attention edges that it removes, among these token numbers."""
+        """(query, key): the attention edges that it removes in its heads, among these token numbers."""
         assert isinstance(self.op, Cut)
         own = np.isin(queries, self.tokens)
         if self.onward is not None:
@@ -131,9 +132,10 @@ class Capture(NamedTuple):
     sites: Sequence[Site]  # none stands for the model's output, which `Engine.unembed` turns into logits
     tokens: Sequence[np.ndarray]  # for each run
     targets: Sequence[np.ndarray] = ()  # for each run, (row, target): the ids whose logits are wanted in float32
+    keys: int = 0  # to which each head's attention pattern is padded
 
     def of_runs(self, part: slice) -> "Capture":
-        return Capture(self.sites, self.tokens[part], self.targets[part])
+        return Capture(self.sites, self.tokens[part], self.targets[part], self.keys)
 
 
 def common_prefix(prompts: Iterable[np.ndarray]) -> int:
@@ -156,6 +158,7 @@ def shared_tokens(runs: Sequence[Run]) -> int:
             return 0
         for ours, theirs in zip(first.edits, run.edits):
             alike = isinstance(ours.op, Op) and ours.op.tokenwise and ours.op == theirs.op
+            alike = alike and ours.columns is theirs.columns
             same = common_prefix([ours.tokens, theirs.tokens]) if alike else 0
             shared = min([shared, *ours.tokens[same : same + 1], *theirs.tokens[same : same + 1]])
     return int(shared)

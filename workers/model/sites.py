@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from streambank.errors import StreambankError, listing
+
 
 class Part(IntEnum):
     """In the order in which the model computes them."""
@@ -10,8 +12,35 @@ class Part(IntEnum):
     TOKEN_EMBEDDING = 0  # before positions are added
     LAYER_EMBEDDING = 1  # a second table of tokens, which feeds each block directly, as in Gemma 4
     EMBED = 2  # the input of block 0
-    ATTENTION = 3  # a block's attention edges
-    RESID = 4  # a block's output
+    QUERIES = 3  # as attention is given them, after any norm or rotation; so too the next two
+    KEYS = 4
+    VALUES = 5
+    ATTENTION = 6  # a block's attention edges
+    PATTERN = 7  # their weights
+    HEADS = 8  # the input of attention's output projection
+    ATTN = 9  # what attention adds to the stream
+    NEURONS = 10  # the input of the MLP's last projection
+    MLP = 11  # what the MLP adds to the stream
+    RESID = 12  # a block's output
+
+    @classmethod
+    def named(cls, label: str) -> "Part":
+        known = {part.label: part for part in cls if part > cls.EMBED and part != cls.ATTENTION}
+        if not isinstance(label, str) or label not in known:
+            raise StreambankError(f"There is no site {label!r}. Use one of: {listing(reversed(known), 100)}.")
+        return known[label]
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+    @property
+    def is_inner(self) -> bool:
+        return Part.EMBED < self < Part.RESID
+
+    @property
+    def is_in_attention(self) -> bool:
+        return Part.EMBED < self < Part.HEADS
 
 
 class Site(NamedTuple):
@@ -31,7 +60,7 @@ class Site(NamedTuple):
 
     @property
     def label(self) -> int | str:
-        """A site of the residual stream, as a value of the `layer` coordinate."""
+        """As a value of the `layer` coordinate."""
         return "embed" if self == EMBED else self.layer
 
     @property
@@ -42,7 +71,7 @@ class Site(NamedTuple):
     @property
     def stream(self) -> "Site | None":
         """The last site of the residual stream at or before this one."""
-        if self.part == Part.ATTENTION:
+        if self.part.is_inner:
             return Site(self.layer - 1) if self.layer else EMBED
         return self if self >= EMBED else None
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
@@ -11,7 +12,7 @@ from streambank.layers import layer_label
 from streambank.store.plan import digest
 from streambank.workers.model.checkpoints import folder_revision, locate, require_weights, stored_bytes, stored_dtype
 from streambank.workers.model.lock import MODEL_LOCK
-from streambank.workers.model.sites import EMBED, Site
+from streambank.workers.model.sites import EMBED, Part, Site
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -58,14 +59,33 @@ class ModelSpec:
         """Arguments of `from_pretrained` that pin this model."""
         return {"revision": commit_in(self.revision), "trust_remote_code": self.trust_remote_code}
 
-    def site(self, layer: int | str) -> Site:
-        """The site of the residual stream that a user means by a layer."""
+    def site(self, layer: int | str, part: Part = Part.RESID) -> Site:
+        """The site that a user means by a layer."""
         label = layer_label(layer, self.n_layers)
+        if label == "embed" and part != Part.RESID:
+            raise StreambankError(f"'embed' comes before the blocks, so it has no {part.label}. Use block numbers.")
         if label == "embed":
             return EMBED
         if not isinstance(label, int):
             raise StreambankError(f"There is no layer {layer!r}. Use a block's number, -1 for the last, or 'embed'.")
-        return Site(label)
+        return Site(label, part)
+
+    def shape(self, part: Part, layers: Iterable[int]) -> dict[str, int]:
+        """A token's dimensions at one part of these blocks."""
+        if not part.is_inner:
+            return {"hidden": self.hidden}
+        from streambank.workers.model.modules import find_blocks
+        from streambank.workers.model.sublayers import site_shape
+
+        blocks = find_blocks(model := self.skeleton())
+        shapes = {layer: site_shape(model, blocks, Site(layer, part)) for layer in layers}
+        first = next(iter(shapes.values()))
+        if others := [layer for layer, shape in shapes.items() if shape != first]:
+            raise StreambankError(
+                f"The {part.label} of layer {listing(others)} are not {first}, as the others' are. Take layers of one "
+                "size at a time."
+            )
+        return first
 
     def config(self) -> "PreTrainedConfig":
         from transformers import AutoConfig

@@ -1,0 +1,40 @@
+"""Each site inside a block, as both engines read it, against plain hooks."""
+
+import inside
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import streambank as sb
+from streambank.workers.engine.plain import PlainEngine
+from streambank.workers.engine.runs import Capture, Run
+from streambank.workers.executors.local_model import runner_of
+from streambank.workers.model.sites import Part, Site
+from streambank.workers.model.spec import resolve
+
+
+@pytest.mark.parametrize("kind", tiny.CONFIGS)
+@torch.no_grad()
+def test_each_site_is_read_or_refused(models, kind):
+    runner = runner_of(spec := resolve(models(kind), "float32"))
+    prompts, tokens = [np.arange(20, 31), np.arange(40, 47)], [np.array([2, 10]), np.array([6])]
+    expected = [inside.run(models(kind), prompt)[1] for prompt in prompts]
+    for name in [*inside.MODULES, *inside.IN_ATTENTION]:
+        part = Part.named(name)
+        capture = Capture([Site(0, part), Site(2, part)], tokens, keys=12 * (name == "pattern"))
+        if name not in inside.sites_of(kind):
+            with pytest.raises(sb.UnsupportedModelError, match=f"'{name}'"):
+                spec.shape(part, [0, 2])
+                runner.engine(12).run([Run(each) for each in prompts], [capture])
+            continue
+        shape = spec.shape(part, [0, 2])
+        for engine in (runner.engine(12), PlainEngine(runner.model, runner.blocks)):
+            (found,) = engine.run([Run(each) for each in prompts], [capture])
+            assert found.shape == (2, 3, np.prod(list(shape.values())) * (capture.keys or 1))
+            for values, layer in zip(found, [0, 2]):
+                wanted = [seen[name, layer][own] for seen, own in zip(expected, tokens)]
+                if name == "pattern":
+                    wanted = [each.unflatten(1, (shape["head"], -1)) for each in wanted]
+                    wanted = [torch.nn.functional.pad(each, (0, 12 - each.shape[2])).flatten(1) for each in wanted]
+                torch.testing.assert_close(values, torch.cat(wanted), atol=2e-4, rtol=1e-4)
