@@ -38,6 +38,7 @@ from .interventions.live_steering import steering as steering
 from .interventions.readouts.activation import Activation as Activation
 from .interventions.readouts.kl import KL as KL
 from .interventions.readouts.loss import Loss as Loss
+from .interventions.subspaces import fit_subspace as fit_subspace
 from .interventions.sweeps import sweep as sweep
 from .interventions.vector_files import load_vectors as load_vectors
 from .interventions.vector_files import save_vectors as save_vectors
