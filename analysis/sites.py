@@ -1,6 +1,7 @@
 """What every analysis asks of a dataset: its activations, which trials count, and whose model it is."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,121 @@ import pandas as pd
 import xarray as xr
 
 from streambank.errors import StreambankError, listing
+from streambank.layers import SITE_DIMS, site_names
 
 DIMS = ("trial", "layer", "position", "hidden")
 Data = xr.Dataset | xr.DataArray
 BATCH_NOISE = 0.05  # the most that rounding moves an activation, in any dtype
+_FEATURES = "streambank_features"
 MOST_CHOSEN_COPIES = 4  # trials 0 and 1 twice each may be a list that someone typed
 
 
-def as_dataset(data: Data) -> xr.Dataset:
-    """A dataset whose `resid` has all of `DIMS`, in that order, each with a coordinate but `hidden`."""
+@dataclass(frozen=True)
+class Features:
+    """Which site some activations are from, and the dimensions that have been flattened into `hidden`."""
+
+    site: str
+    sizes: dict[str, int]
+    labels: dict[str, Any]  # the numbers of the heads or neurons: a list, or one that a selection has left
+
+    @classmethod
+    def of(cls, data: xr.Dataset) -> "Features":
+        """Those of a dataset from `as_dataset`."""
+        return data.attrs.get(_FEATURES) or cls("resid", {"hidden": data.sizes["hidden"]}, {})
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        return {} if self.site == "resid" else {"site": self.site}
+
+    @property
+    def can_be_massive(self) -> bool:
+        """Attention only averages normalised values, so a head that is rarely large is a signal."""
+        return self.site in ("resid", "mlp", "neurons")
+
+    def marked(self, data: xr.Dataset) -> xr.Dataset:
+        return data.assign_attrs({_FEATURES: self})
+
+    def restored(self, values: xr.DataArray) -> xr.DataArray:
+        """With the site's own dimensions in place of `hidden`."""
+        flat = values.transpose(..., "hidden")
+        shaped = flat.data.reshape(*flat.shape[:-1], *self.sizes.values())
+        found = xr.DataArray(shaped, flat.coords, (*flat.dims[:-1], *self.sizes), flat.name, flat.attrs | self.attrs)
+        return found.assign_coords(self.labels)
+
+
+def site_of(values: xr.DataArray) -> str:
+    """The site that an array names or, failing that, that its dimensions show."""
+    for name in (values.attrs.get("site"), values.name):
+        if name in SITE_DIMS:
+            return str(name)
+    return next((site for site in ("heads", "neurons") if SITE_DIMS[site][-1] in values.dims), "resid")
+
+
+def stored_sites(data: xr.Dataset) -> list[str]:
+    return [site for site in SITE_DIMS if site in data.data_vars and set(data[site].dims) - {"trial"}]
+
+
+def site_values(data: Data, site: str | None) -> xr.DataArray:
+    """A site's activations. If none is named, a dataset gives `resid`, or else the only site that it has."""
+    if site is not None and [site] != site_names(site):
+        raise StreambankError(f"site is {site!r}. Name one site at a time.")
     if isinstance(data, xr.DataArray):
-        data = data.to_dataset(name="resid").assign_attrs(data.attrs)
-    if not isinstance(data, xr.Dataset) or "resid" not in data:
+        if site not in (None, site_of(data)) and site_of(data) != "resid":
+            raise StreambankError(f"These activations are {site_of(data)!r}, not {site!r}. Leave `site` out.")
+        return data.rename(site or site_of(data))
+    stored = stored_sites(data) if isinstance(data, xr.Dataset) else []
+    if not stored:
         raise StreambankError("Expected a dataset with `resid`, such as sb.open(path) gives.")
-    if extra := set(data.resid.dims) - set(DIMS):
+    site = site or (stored[0] if len(stored) == 1 else "resid")
+    if site not in stored:
         raise StreambankError(
-            f"`resid` has the dimension {listing(extra)}; expected {listing(DIMS)}. Select or rename it."
+            f"These data lack the site {site!r}. Give site= as one of: {listing(stored)}; or extract it with sites=."
         )
-    if "hidden" not in data.resid.dims:
-        raise StreambankError("`resid` has no `hidden` dimension. Keep it, or rename the feature dimension to it.")
+    return data[site]
+
+
+def _flattened(data: Data, site: str | None) -> xr.Dataset:
+    """The dataset, with one site's activations alone: as `resid`, and with one dimension of features."""
+    values = site_values(data, site)
+    site = str(values.name)
+    dims = ["hidden"] if "hidden" in values.dims else [dim for dim in SITE_DIMS[site] if dim in values.dims]
+    if extra := set(values.dims) - {*DIMS, *dims}:
+        expected = listing([*DIMS[:3], *SITE_DIMS[site]])
+        raise StreambankError(f"`{site}` has the dimension {listing(extra)}; expected {expected}. Select or rename it.")
+    if dims[-1:] not in (["hidden"], [SITE_DIMS[site][-1]]):
+        raise StreambankError(
+            f"`{site}` has no `{SITE_DIMS[site][-1]}` dimension. Keep it, or rename the feature dimension to it."
+        )
+    if isinstance(data, xr.DataArray):
+        data = values.to_dataset().assign_attrs(values.attrs)
+    unit_dims = {dim for name in stored_sites(data) for dim in SITE_DIMS[name]} & {"head", "neuron"}
+    data = data.drop_vars([*stored_sites(data), *unit_dims], errors="ignore")
+    if site == "resid":
+        return data.assign(resid=values.variable)
+    ordered = values.variable.transpose(..., *dims)
+    others = ordered.dims[: -len(dims)]
+    flat = xr.Variable((*others, "hidden"), ordered.data.reshape(*ordered.shape[: len(others)], -1), values.attrs)
+    labels = {dim: values[dim].values.tolist() for dim in unit_dims if dim in SITE_DIMS[site] and dim in values.coords}
+    features = Features(site, {dim: values.sizes[dim] for dim in dims}, {} if dims == ["hidden"] else labels)
+    return _without_embed(features.marked(data.assign(resid=flat)))
+
+
+def _without_embed(data: xr.Dataset) -> xr.Dataset:
+    layers = np.atleast_1d(data.layer.values).tolist() if "layer" in data.coords else []
+    if "embed" not in layers:
+        return data
+    if len(layers) == 1:
+        raise StreambankError("'embed' is a layer of 'resid' alone. Select a block's number.")
+    blocks = data.drop_isel(layer=layers.index("embed"))
+    return blocks.assign_coords(layer=blocks.layer.values.astype(np.int64))
+
+
+def as_dataset(data: Data, site: str | None = None) -> xr.Dataset:
+    """A dataset whose `resid` has all of `DIMS`, in that order, each with a coordinate but `hidden`.
+
+    Whichever site is meant takes the name `resid`, so analyses treat all alike. `Features.of` tells which it is.
+    """
+    data = _flattened(data, site)
     data = with_trial_dim(data)
     resid = data.resid
     for dim in ("layer", "position"):
@@ -42,7 +139,8 @@ def with_trial_dim(data: xr.Dataset) -> xr.Dataset:
     if "trial" not in data.dims:
         if "trial" not in data.coords:
             raise StreambankError("This dataset has no `trial` dimension. Pass trials, not a summary of them.")
-        shared = {"trial", "layer", "position", "token", "span", "hidden"}
+        shared = {"trial", "layer", "position", "token", "span", "hidden", *data.dims}
+        shared |= {"head"} if "head_dim" in data.dims else set()
         own = {k: v.set_dims(("trial", *v.dims)) for k, v in data.coords.variables.items() if k not in shared}
         data = data.drop_vars(list(own)).expand_dims("trial").assign_coords(own)
     if not data.sizes["trial"]:
@@ -95,9 +193,9 @@ def require_same_sites(parts: Sequence[xr.Dataset]) -> None:
     first = parts[0]
     for other in parts[1:]:
         alike = all(other.indexes[dim].equals(first.indexes[dim]) for dim in ("layer", "position"))
-        if not alike or other.sizes["hidden"] != first.sizes["hidden"]:
+        if not alike or Features.of(other) != Features.of(first):
             raise StreambankError(
-                "These sets of trials have different layers, positions or widths. Select the same in each."
+                "These sets of trials have different sites, layers, positions or widths. Select the same in each."
             )
 
 

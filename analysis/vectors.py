@@ -108,7 +108,16 @@ def overlap(vectors: Any, prompt_ids: Iterable[str]) -> np.ndarray | None:
         return None
     texts = _recorded(vectors, "built_from")
     # Arithmetic leaves two records or more. Stacking its results keeps those of the first alone.
-    stacked = {*vectors.dims, *vectors.coords} - {"layer", "position", "hidden", "n", "model_id"}
+    stacked = {*vectors.dims, *vectors.coords} - {
+        "layer",
+        "position",
+        "hidden",
+        "head",
+        "head_dim",
+        "neuron",
+        "n",
+        "model_id",
+    }
     joined_whole = len(texts) > 1 and (not stacked or "control" in stacked)
     complete = all(texts) and ("built_from" in vectors.coords or joined_whole)
     used = {prompt for text in texts for prompt in text.split()}

@@ -1,11 +1,13 @@
 """The write path: a job's activations, compressed as they arrive and written as shards fill."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from streambank.store.geometry import shard_columns, site_arrays
 from streambank.store.reader import StoredArray
 from streambank.store.shards import Index, Receipt, encode_chunk, shard_key, split_chunks
 from streambank.store.store import ShardWriter
@@ -70,23 +72,33 @@ class TokenWriter:
 
 
 class PositionWriter:
-    """Appends trials to `resid`. A job that starts inside a shard keeps the rows that the shard already has."""
+    """Appends trials to one column of a site's shards. A job that starts inside a shard keeps the rows that it has."""
 
-    def __init__(self, writer: ShardWriter, first: int, pool: Executor) -> None:
-        self.writer, self.pool, self.spec = writer, pool, writer.arrays["resid"]
+    def __init__(self, writer: ShardWriter, first: int, pool: Executor, name: str = "resid", column: int = 0) -> None:
+        self.writer, self.pool, self.name, self.column, self.spec = writer, pool, name, column, writer.arrays[name]
         self.shard, inside = divmod(first, self.spec.shards[0])
         self.block = np.empty(self.spec.shards, np.float32)
         self.filled = 0
         self.written: dict[str, Receipt] = {}
-        key = shard_key("resid", (self.shard, 0, 0, 0))
-        found = writer.existing("resid", (self.shard, 0, 0, 0)) if inside else None
+        found = writer.existing(name, self._index) if inside else None
         if found and found.fill.append >= writer.previous_append:  # an earlier one may hold an abandoned append's rows
             self.filled = min(found.fill.rows, inside)
-            old = StoredArray(writer.files, "resid", self.spec, {key: found}, salt=writer.salt)
-            self.block[: self.filled] = old[first - inside : first - inside + self.filled]
+            self.block[: self.filled] = self._rows_of(found)
         self.next_trial = first - inside + self.filled
 
-    def add(self, trials: Sequence[np.ndarray] | np.ndarray) -> None:
+    @property
+    def _index(self) -> Index:
+        return (self.shard, *[0] * (len(self.spec.dims) - 2), self.column)
+
+    def _rows_of(self, found: Receipt) -> np.ndarray:
+        """The shard's first rows, with any padding that lies beyond the array's end."""
+        whole = replace(self.spec, shape=[(at + 1) * size for at, size in zip(self._index, self.spec.shards)])
+        receipts = {shard_key(self.name, self._index): found}
+        trials, *rest = whole.region(self._index)
+        old = StoredArray(self.writer.files, self.name, whole, receipts, salt=self.writer.salt)
+        return old[slice(trials.start, trials.start + self.filled), *rest]
+
+    def add(self, trials: Iterable[np.ndarray]) -> None:
         for values in trials:
             self.block[self.filled] = values
             self.filled += 1
@@ -96,10 +108,50 @@ class PositionWriter:
     def _flush(self) -> None:
         views = split_chunks(self.spec, self.block[: self.filled])
         chunks = dict(zip(views, self.pool.map(partial(encode_chunk, self.spec), views.values())))
-        self.written |= self.writer.put("resid", (self.shard, 0, 0, 0), chunks, self.filled)
+        self.written |= self.writer.put(self.name, self._index, chunks, self.filled)
         self.filled, self.shard = 0, self.shard + 1
 
     def close(self) -> dict[str, Receipt]:
         if self.filled:
             self._flush()
         return self.written
+
+
+class SiteWriter:
+    """Appends trials to every site. It starts at the first trial that any of their shards lacks."""
+
+    def __init__(self, writer: ShardWriter, first: int, pool: Executor) -> None:
+        self.columns = [
+            PositionWriter(writer, first, pool, name, column)
+            for name, spec in site_arrays(writer.arrays).items()
+            for column in range(shard_columns(spec))
+        ]
+        self.next_trial = min(each.next_trial for each in self.columns)
+
+    def add(self, first: int, sites: Mapping[str, np.ndarray]) -> None:
+        """Each site's (trial, layer, position, ...) values, from the trial `first` on."""
+        for each in self.columns:
+            width, new = each.spec.shards[-1], sites[each.name][max(each.next_trial - first, 0) :]
+            each.add(_columns(values, each.column * width, width) for values in new)
+
+    def close(self) -> dict[str, Receipt]:
+        return {key: receipt for each in self.columns for key, receipt in each.close().items()}
+
+
+def _columns(values: np.ndarray, start: int, width: int) -> np.ndarray:
+    """A stretch of the last dimension. Beyond its end, a pattern is 0, or NaN where all of it is."""
+    own = values[..., start : start + width]
+    if own.shape[-1] == width:
+        return own
+    padding = np.broadcast_to(0 * values[..., :1], (*values.shape[:-1], width - own.shape[-1]))
+    return np.concatenate([own, padding], -1)
+
+
+def pad_patterns(writer: ShardWriter, known: np.ndarray, start: int, pool: Executor) -> dict[str, Receipt]:
+    """Write the columns from `start` on for the store's first trials. `known` is (trial, layer, position)."""
+    written: dict[str, Receipt] = {}
+    for column in range(start, shard_columns(writer.arrays["pattern"])):
+        padding = PositionWriter(writer, 0, pool, "pattern", column)
+        padding.add(np.where(each, 0, np.nan)[..., None, None] for each in known)
+        written |= padding.close()
+    return written

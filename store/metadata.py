@@ -11,7 +11,11 @@ _CRC = {"name": "crc32c"}
 
 def array_attrs(name: str, attrs: Mapping[str, Any]) -> dict[str, Any]:
     """Activations name their model themselves, so that what is computed from them does too."""
-    return {"revision": attrs["revision"]} if name in ("resid", "tokens/resid", "tokens/embed") else {}
+    if name in ("resid", "tokens/resid", "tokens/embed"):
+        return {"revision": attrs["revision"]}
+    if name in attrs.get("sites", ()):
+        return {"revision": attrs["revision"], "site": name}
+    return {}
 
 
 def _array(spec: ArraySpec, attrs: dict[str, Any]) -> dict[str, Any]:

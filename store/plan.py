@@ -13,7 +13,7 @@ from streambank.store.shards import ArraySpec, Receipt
 
 FORMAT = 1
 # What a setting was in the stores that don't record it. For a setting that is not listed, it was None.
-SETTING_DEFAULTS: dict[str, Any] = {"edits": [], "scored": "first token"}
+SETTING_DEFAULTS: dict[str, Any] = {"edits": [], "scored": "first token", "sites": ["resid"]}
 # The setting that hashes all that a result's jobs are given. A result that lacks it is judged by the others.
 WORK = "work"
 _PARTS = ("pending", "given")

@@ -1,9 +1,28 @@
-"""What a negative layer number means. This module imports only our errors."""
+"""The sites that a store can hold, and what a negative layer number means. This module imports only our errors."""
 
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
-from streambank.errors import StreambankError
+from streambank.errors import StreambankError, listing
+
+# Each site's dimensions, after trial, layer and position.
+SITE_DIMS = {
+    "resid": ("hidden",),
+    "attn": ("hidden",),
+    "mlp": ("hidden",),
+    "heads": ("head", "head_dim"),
+    "neurons": ("neuron",),
+    "pattern": ("head", "token"),
+}
+
+
+def site_names(sites: Any) -> list[str]:
+    """One site's name or several, each once and in the order of `SITE_DIMS`."""
+    names = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
+    if not names or not all(isinstance(name, str) and name in SITE_DIMS for name in names):
+        raise StreambankError(f"{sites!r} does not name stored sites. Choose from: {listing(SITE_DIMS)}.")
+    return [name for name in SITE_DIMS if name in names]
 
 
 def layer_label(layer: Any, depth: int) -> Any:

@@ -2,6 +2,7 @@
 
 import xarray as xr
 
+from streambank.analysis.sites import stored_sites
 from streambank.store.datasets import source_of
 from streambank.store.files import files_at
 from streambank.store.store import ShardWriter
@@ -12,6 +13,6 @@ def stores_behind(*datasets: xr.Dataset) -> list[ShardWriter]:
     sources = {
         source_of(data)
         for data in datasets
-        if "resid" in data and data.resid.chunks and "streambank_format" in data.attrs
+        if any(data[site].chunks for site in stored_sites(data)) and "streambank_format" in data.attrs
     }
     return [ShardWriter(files_at(source), "", {}) for source in sources if source]

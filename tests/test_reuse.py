@@ -55,7 +55,8 @@ def changes(models):
     return {
         sb.extract: (
             base | {"rows": rows},
-            shared | {"rows": others, "positions": [["tokens[-2]"]], "layers": [[1]], "all_tokens": [False]},
+            shared | {"rows": others, "positions": [["tokens[-2]"]], "layers": [[1]], "all_tokens": [False],
+                      "sites": [["resid", "mlp"], "heads"]},
         ),
         sb.generate: (
             generating | {"rows": rows, "max_new_tokens": 3},

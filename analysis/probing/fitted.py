@@ -3,7 +3,7 @@
 import json
 import logging
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,16 @@ from streambank.analysis.probing.cells import CellJob, Problem, read_sites, read
 from streambank.analysis.probing.matrices import Device, Matrix, row_blocks
 from streambank.analysis.probing.relatives import site_keys
 from streambank.analysis.probing.targets import Target, read_target
-from streambank.analysis.sites import Data, as_dataset, complete_trials, load, model_id, require_finite
+from streambank.analysis.sites import (
+    Data,
+    Features,
+    as_dataset,
+    complete_trials,
+    load,
+    model_id,
+    require_finite,
+    stored_sites,
+)
 from streambank.analysis.vectors import with_source
 from streambank.errors import StreambankError, listing
 
@@ -81,10 +90,31 @@ class Probe:
     penalty: float | None = None
     prefixes: str = ""  # the keys of the training trials' tokens up to the position
     massive_trials: list[Any] = field(default_factory=list)
+    features: Features | None = None  # None is the residual stream
+
+    @property
+    def site(self) -> str:
+        return self.features.site if self.features else "resid"
+
+    def _own_features(self, data: Data) -> xr.Dataset:
+        """The probe's site, and its heads or neurons, of these data."""
+        labels = self.features.labels if self.features else {}
+        for dim, own in labels.items():
+            if dim in data.dims and dim in data.coords and np.isin(own, data[dim]).all():
+                data = data.sel({dim: own})
+        is_named = isinstance(data, xr.Dataset) and len(stored_sites(data)) > 1
+        data = as_dataset(data, self.site if is_named else None)
+        given = Features.of(data)
+        if given.site != self.site or (labels and given.labels and given.labels != labels):
+            raise StreambankError(
+                f"This probe reads {self.site!r} {labels or ''!s:.100}, and these data hold {given.site!r} "
+                f"{given.labels or ''!s:.100}. Give it the site that it was fitted on."
+            )
+        return data
 
     def _site(self, data: Data, allow_other_model: bool) -> tuple[xr.Dataset, dict[str, Any]]:
         """The probe's own site or, in data with one layer or one position, that one; and a record of the models."""
-        data = as_dataset(data)
+        data = self._own_features(data)
         for dim, label in (("layer", self.layer), ("position", self.position)):
             if label in data[dim].values.tolist():
                 data = data.sel({dim: [label]})
@@ -158,7 +188,11 @@ class Probe:
         wanted = ~np.isnan(found.values)
         values = self._in_own_classes(found)[wanted]
         outputs, norms = self._outputs(data, wanted)
-        massive = np.zeros(len(norms), bool) if keep_massive else massive_trials(norms)
+        massive = (
+            np.zeros(len(norms), bool)
+            if keep_massive or not Features.of(data).can_be_massive
+            else massive_trials(norms)
+        )
         number = Score(score(replace(found, classes=self.classes), values[~massive], outputs[~massive]))
         number.attrs = attrs | {
             "n": int((~massive).sum()),
@@ -181,7 +215,7 @@ class Probe:
         """The weights in raw activation units, for `sb.Steer`: adding them raises the probe's output."""
         coords = {"layer": self.layer, "position": self.position}
         found = xr.DataArray(self.weights.T.astype(np.float32), coords, ("label", "hidden"), "direction")
-        found = with_source(found, self.model_id, self.built_from)
+        found = with_source(self.features.restored(found) if self.features else found, self.model_id, self.built_from)
         return found.isel(label=0) if len(found) == 1 else found.assign_coords(label=self.classes)
 
     def to_sklearn(self) -> Any:
@@ -206,9 +240,9 @@ class Probe:
         from safetensors.numpy import save_file
 
         arrays = {name: np.ascontiguousarray(getattr(self, name), np.float64) for name in ("weights", "intercept")}
-        save_file(
-            arrays, path, {"streambank_probe": json.dumps({k: v for k, v in vars(self).items() if k not in arrays})}
-        )
+        about = {name: value for name, value in vars(self).items() if name not in (*arrays, "features")}
+        about |= {"features": asdict(self.features)} if self.features and self.site != "resid" else {}
+        save_file(arrays, path, {"streambank_probe": json.dumps(about)})
 
     @classmethod
     def load(cls, path: Any) -> "Probe":
@@ -217,7 +251,9 @@ class Probe:
         try:
             with safe_open(path, "np") as file:
                 arrays = {name: file.get_tensor(name) for name in ("weights", "intercept")}
-                return cls(**json.loads(file.metadata()["streambank_probe"]), **arrays)
+                about = json.loads(file.metadata()["streambank_probe"])
+                features = Features(**about.pop("features")) if "features" in about else None
+                return cls(**about, **arrays, features=features)
         except (SafetensorError, KeyError, TypeError, OSError) as error:
             raise StreambankError(
                 f"{path} is not a saved probe ({error}). Give a file written by Probe.save."

@@ -15,7 +15,7 @@ from streambank.analysis.probing.folds import assign_folds, codes, firsts, shuff
 from streambank.analysis.probing.relatives import Relatives
 from streambank.analysis.probing.solvers import INNER_FOLDS
 from streambank.analysis.probing.targets import Target, column, read_covariates, read_target
-from streambank.analysis.sites import complete_trials, model_id
+from streambank.analysis.sites import Features, complete_trials, model_id
 from streambank.errors import StreambankError, UnfitTargetError, listing
 
 log = logging.getLogger("streambank")
@@ -54,7 +54,8 @@ class ProbeGrid:
         """`folds=None` plans one fit on all trials. `sets` names each trial's set, and makes a target for each."""
         model_id(data)
         self.data, self.partition = data, bool(covariates) or against is not None
-        self.shuffle_count, self.seed, self.keep_massive, self._rule = shuffle_count, seed, keep_massive, folds
+        self.shuffle_count, self.seed, self._rule = shuffle_count, seed, folds
+        self.keep_massive = keep_massive or not Features.of(data).can_be_massive
         self.against = _against_at(data, against)
         if not names or len(set(names)) < len(names) or set(names) & set(covariates):
             raise StreambankError("Name each target once, and not among the covariates.")

@@ -67,7 +67,8 @@ def summarise(result: xr.Dataset, worth: xr.Variable) -> xr.Dataset:
     summary = xr.Dataset(variables)
     if "null_score" in result:
         score = summary.score.variable
-        best = result.null_score.variable.compute().max(["layer", "position"])  # this corrects over the whole grid
+        grid = [dim for dim in cells if dim in ("layer", "position", "head")]
+        best = result.null_score.variable.compute().max(grid)  # this corrects over the whole grid
         as_good = (~(score - TIE > best)).sum("shuffle")
         summary["p_value"] = ((1 + as_good) / (1 + result.sizes["shuffle"])).where(score.notnull())
     return summary

@@ -13,7 +13,7 @@ from streambank.analysis.probing.cells import CellJob, read_sites, score
 from streambank.analysis.probing.matrices import Device
 from streambank.analysis.probing.solvers import predict
 from streambank.analysis.probing.targets import column
-from streambank.analysis.sites import DIMS, complete_trials, require_same_sites
+from streambank.analysis.sites import DIMS, Features, complete_trials, require_same_sites
 
 
 def joined(sets: Mapping[str, xr.Dataset], columns: Sequence[str]) -> tuple[xr.Dataset, np.ndarray]:
@@ -29,6 +29,7 @@ def joined(sets: Mapping[str, xr.Dataset], columns: Sequence[str]) -> tuple[xr.D
             **{dim: parts[0][dim].values for dim in ("layer", "position")},
         },
     )
+    data = Features.of(parts[0]).marked(data)
     own = [name for name in ("prompt_id", "source_trial") if all(name in part for part in parts)]
     for name in [*columns, *own]:
         values = [column(part, name).to_numpy() for part in parts]

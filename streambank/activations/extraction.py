@@ -18,6 +18,7 @@ from streambank.inputs.positions import PositionsLike, labelled_tokens
 from streambank.inputs.prompts import Prompting
 from streambank.interventions.edits.base import Fixed
 from streambank.interventions.grid import as_list
+from streambank.layers import SITE_DIMS, site_names
 from streambank.models import layer_labels, model_attrs, model_settings, open_model
 from streambank.options import JobOptions, takes_options
 from streambank.store import appends, geometry
@@ -26,7 +27,7 @@ from streambank.store.files import Location, files_at
 from streambank.store.plan import Plan
 from streambank.store.store import Store
 from streambank.workers.executors.placement import Placement
-from streambank.workers.model.sites import EMBED
+from streambank.workers.model.sites import EMBED, Part
 from streambank.workers.model.spec import ModelSpec
 
 log = logging.getLogger("streambank")
@@ -41,7 +42,8 @@ def extract(
     out: Location,
     positions: PositionsLike = ("tokens[-1]",),
     layers: Iterable[int | str] | int | str | None = None,
-    all_tokens: bool = True,
+    sites: Iterable[str] | str = ("resid",),
+    all_tokens: bool | None = None,
     edits: Fixed | Iterable[Fixed] | None = None,
     allow_other_model: bool = False,
     append: bool = False,
@@ -50,6 +52,7 @@ def extract(
 ) -> xr.Dataset:
     """Store the residual stream at `positions` and, unless `all_tokens=False`, at every token.
 
+    `sites` are "resid", "attn", "mlp", "heads", "neurons" and "pattern"; the last five are kept only at `positions`.
     `model` is a hub name, a folder or a loaded model. Called again, it does only what is missing; `append=True` adds
     the rows that the store lacks. `edits` are held in every pass, and the store has what the next block receives.
     `dry_run=True` writes nothing, and gives the trials with the estimate in `attrs`.
@@ -60,7 +63,10 @@ def extract(
     numbers = sorted({spec.site(layer).number for layer in as_list(range(spec.n_layers) if layers is None else layers)})
     if not numbers:
         raise StreambankError("`layers` is empty. Name at least one, or leave it out for all.")
+    sizes = _site_sizes(spec, site_names(sites), numbers, all_tokens)
+    all_tokens = "resid" in sizes if all_tokens is None else all_tokens
     prompts = prompting.build(rows, words, spec)
+    _require_free_names(sizes, prompts.labels)
     extractor = Extractor(spec, placement, words, edits, allow_other_model)
     edit_attrs: dict[str, Any] = {"edits": []}
     if edits:
@@ -69,7 +75,7 @@ def extract(
     settings = {
         "edits": edit_attrs["edits"],
         **model_settings(spec),
-        **{"positions": list(named.items()), "layers": numbers, "all_tokens": all_tokens},
+        **{"positions": list(named.items()), "layers": numbers, "sites": list(sizes), "all_tokens": all_tokens},
         **prompting.settings(words),
     }
     attrs = model_attrs(spec) | {
@@ -79,10 +85,11 @@ def extract(
         **prompting.attrs,
         **edit_attrs,
         "positions": named,
+        "sites": list(sizes),
         "versions": {name: version(name) for name in ("streambank", "torch", "transformers")},
     }
     blocks = sum(layer != EMBED.number for layer in numbers)
-    shape = geometry.Shape(len(numbers), len(named), spec.hidden, blocks if all_tokens else None)
+    shape = geometry.Shape(len(numbers), len(named), spec.hidden, blocks if all_tokens else None, sizes)
     trials, new = NewTrials(prompts, spec, named, shape), None
     if store:
         store.plan.require_same(store.url, "activations", settings)
@@ -94,7 +101,7 @@ def extract(
         return (
             prompts.table(spec, named)
             .assign_coords(layer=layer_labels(numbers))
-            .assign_attrs(attrs | estimate, weight_bytes=spec.weight_bytes())
+            .assign_attrs(attrs | estimate, weight_bytes=spec.weight_bytes(), site_sizes=sizes)
         )
     store = store or Store.create(out, *trials.begin(Plan("activations", settings, attrs, {}, [])))
     if new:
@@ -102,6 +109,23 @@ def extract(
     else:
         extractor.finish(store)
     return open_store(out)
+
+
+def _site_sizes(
+    spec: ModelSpec, sites: list[str], layers: list[int], all_tokens: bool | None
+) -> dict[str, dict[str, int]]:
+    """Each site's sizes. Only the residual stream has an "embed" layer, or is kept at every token."""
+    blocks = [layer for layer in layers if layer != EMBED.number]
+    if all_tokens and "resid" not in sites:
+        raise StreambankError("all_tokens=True keeps every token of 'resid' alone. Add that site, or leave it out.")
+    if (blocks != layers and "resid" not in sites) or (not blocks and sites != ["resid"]):
+        raise StreambankError("'embed' is a layer of 'resid' alone. Give the other sites the numbers of blocks.")
+    return {name: spec.shape(Part.named(name), blocks) for name in sites}
+
+
+def _require_free_names(sites: Iterable[str], labels: Iterable[str]) -> None:
+    if taken := sorted({name for site in sites for name in (site, *SITE_DIMS[site])} & set(labels)):
+        raise StreambankError(f"A store of these sites needs the name {taken[0]!r}. Give that column another.")
 
 
 def _trials_to_add(store: Store, asked: NewTrials, append: bool) -> NewTrials | None:
@@ -138,7 +162,7 @@ def _announce(lengths: np.ndarray, shape: geometry.Shape, spec: ModelSpec, out: 
     if needed > files.free_bytes():
         raise StreambankError(
             f"The store needs about {size_text(needed)}, and the disk has {size_text(files.free_bytes())} free. "
-            "Use all_tokens=False, fewer layers or rows, or another disk."
+            "Use all_tokens=False, fewer sites, layers or rows, or another disk."
         )
     return {"trials": len(lengths), "tokens": int(lengths.sum()), "estimated_bytes": needed}
 

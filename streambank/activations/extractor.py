@@ -12,6 +12,7 @@ from streambank.inputs.tokenizer import Tokenizer
 from streambank.interventions.edits.base import Fixed, Planned, plan_fixed
 from streambank.interventions.scope import Scope, trial_keys
 from streambank.store.damage import jobs_to_do
+from streambank.store.geometry import shard_trials
 from streambank.store.plan import Plan
 from streambank.store.store import Store
 from streambank.workers.executors.placement import Placement
@@ -63,12 +64,12 @@ class Extractor:
             keys = trial_keys(scope.trials.prompt_id.values)
 
         def build(number: int) -> ExtractJob:
-            job, block = plan.jobs[number], plan.arrays["resid"].shards[0]
+            job, block = plan.jobs[number], shard_trials(plan.arrays)
             start, stop = job["trials"]
             first = start // block * block  # a job may have to rebuild its first shard's earlier trials
             own = [each.placed.for_trials(np.arange(first, stop)) for each in fixed]
             place = number, range(start, stop), job["packed"], plan.settings["layers"], job["prefix"]
-            return ExtractJob(*place, store.writer_of(number), table, own, keys[first:stop])
+            return ExtractJob(*place, store.writer_of(number), table, own, keys[first:stop], job.get("pads_from"))
 
         lengths = table["n_tokens"][:]
         costs = [int(lengths[slice(*plan.jobs[number]["trials"])].sum()) for number in numbers]

@@ -83,10 +83,12 @@ class NewTrials:
         return replace(blank, arrays=grown, jobs=[job | {"prefix": prefix} for job in jobs], batches=[self.batch])
 
     def _with_places(self, table: xr.Dataset, plan: Plan) -> xr.Dataset:
-        """The table, with the layers and with where each token lies in the packed group."""
+        """The table, with the layers, heads and neurons, and with where each token lies in the packed group."""
         lengths, layers = table.n_tokens.values.astype(np.int64), plan.settings["layers"]
         starts = geometry.packed_starts(plan.jobs, lengths)
         table = table.assign_coords(layer=layer_labels(layers), packed_start=("trial", starts))
+        for sizes in self.shape.sites.values():  # so that a selection of heads or neurons keeps their numbers
+            table = table.assign_coords({dim: np.arange(sizes[dim]) for dim in ("head", "neuron") if dim in sizes})
         return table.assign_coords(_packed_coords(starts, lengths, layers)) if "tokens/embed" in plan.arrays else table
 
 

@@ -11,7 +11,17 @@ from streambank.analysis.groups import Names, joint_group_ids
 from streambank.analysis.massive import report_massive
 from streambank.analysis.prefixes import same_in_every_trial
 from streambank.analysis.probing import folds
-from streambank.analysis.sites import Data, as_dataset, complete_trials, model_id, require_same_sites, with_trial_dim
+from streambank.analysis.sites import (
+    Data,
+    Features,
+    as_dataset,
+    complete_trials,
+    model_id,
+    require_same_sites,
+    site_values,
+    stored_sites,
+    with_trial_dim,
+)
 from streambank.errors import StreambankError, listing
 from streambank.inputs.positions import LACKING, Layout, PositionsLike, labelled
 from streambank.options import (
@@ -27,9 +37,9 @@ from streambank.workers.jobs.results import Results
 JOB_BYTES = 256 << 20  # a few chunks in float64
 
 
-def _complete(*parts: Data) -> list[xr.Dataset]:
+def _complete(site: str | None, *parts: Data) -> list[xr.Dataset]:
     """The trials of each part that have every position, after checking that the parts are alike."""
-    datasets = [data.isel(trial=complete_trials(data)) for data in map(as_dataset, parts)]
+    datasets = [data.isel(trial=complete_trials(data)) for data in (as_dataset(part, site) for part in parts)]
     model_id(*datasets)
     require_same_sites(datasets)
     return datasets
@@ -39,6 +49,7 @@ def _layer_means(
     parts: Sequence[xr.Dataset], members: np.ndarray, keep_massive: bool, placement: Placement
 ) -> tuple[xr.Dataset, list[Any]]:
     """The means of groups of trials, which `members` marks; and the massive trials that were left out."""
+    keep_massive = keep_massive or not Features.of(parts[0]).can_be_massive
     coords = {dim: parts[0][dim].values for dim in ("layer", "position")}
     coords |= {"group": np.arange(len(members)), "hidden": np.arange(parts[0].sizes["hidden"])}
     coords["trial"] = np.concatenate([part.trial.values for part in parts])
@@ -58,23 +69,26 @@ def _layer_means(
     return means, report_massive(means.trial.values[means.massive.any(["layer", "position"]).values])
 
 
-def _like(values: xr.DataArray, data: Data) -> xr.DataArray:
-    """Without the dimensions that the input did not have."""
-    dims = data.dims if isinstance(data, xr.DataArray) else data.resid.dims
-    return values.squeeze([dim for dim in ("layer", "position") if dim not in dims])
+def _like(values: xr.DataArray, data: Data, features: Features) -> xr.DataArray:
+    """With the site's own dimensions, and without those that the input did not have."""
+    dims = site_values(data, features.site).dims
+    return features.restored(values).squeeze([dim for dim in ("layer", "position") if dim not in dims])
 
 
 @takes_options
-def mean_activations(data: Data, *, keep_massive: bool = False, **options: Unpack[ClusterOptions]) -> xr.DataArray:
+def mean_activations(
+    data: Data, *, site: str | None = None, keep_massive: bool = False, **options: Unpack[ClusterOptions]
+) -> xr.DataArray:
     """The mean (layer, position, hidden) over the trials that have every position: a mean-ablation baseline.
 
+    Another `site`, or an array such as `ds.heads`, gives that site's dimensions in place of `hidden`.
     Rare trials of massive norm are left out, and named in `attrs["massive_trials"]`, unless `keep_massive`.
     """
-    parts = _complete(data)
+    parts = _complete(site, data)
     everyone = np.ones((1, parts[0].sizes["trial"]), bool)
     means, massive = _layer_means(parts, everyone, keep_massive, Placement.of(options))
     found = vectors.with_provenance(means["mean"].isel(group=0, drop=True), "means", *parts)
-    return _like(found, data).assign_attrs(massive_trials=massive)
+    return _like(found, data, Features.of(parts[0])).assign_attrs(massive_trials=massive)
 
 
 @takes_options
@@ -82,6 +96,7 @@ def steering_vectors(
     high: Data,
     low: Data,
     *,
+    site: str | None = None,
     scale: float | None = None,
     shuffles: int = 0,
     groups: Names = None,
@@ -89,9 +104,9 @@ def steering_vectors(
     keep_massive: bool = False,
     **options: Unpack[ClusterOptions],
 ) -> xr.DataArray:
-    """The mean of `high` less the mean of `low`, as (layer, position, hidden).
+    """The mean of `high` less the mean of `low`, as (layer, position, hidden), or with another `site`'s dimensions.
 
-    `scale=0.03` gives each vector 3% of the mean residual norm of these trials at its site. `shuffles` adds a `vector`
+    `scale=0.03` gives each vector 3% of the mean norm of these trials at its site. `shuffles` adds a `vector`
     dimension: the real one, then that many controls of equal norm, from labels shuffled with `groups` kept whole.
     Rare trials of massive norm are left out, and named in `attrs["massive_trials"]`, unless `keep_massive`.
     """
@@ -101,7 +116,7 @@ def steering_vectors(
         )
     if not isinstance(shuffles, int | np.integer) or shuffles < 0:
         raise StreambankError(f"shuffles is {shuffles!r}. Give the number of controls: 19 can show p = 0.05.")
-    parts = _complete(high, low)
+    parts = _complete(site, high, low)
     labels = np.repeat([True, False], [part.sizes["trial"] for part in parts])[None]
     if shuffles:
         labels = np.vstack([labels, _shuffled(labels[0], joint_group_ids(parts, groups), shuffles, seed)])
@@ -116,7 +131,7 @@ def steering_vectors(
         names = np.array(["real", *(f"shuffle {i}" for i in range(1, shuffles + 1))], object)
         found = found.assign_coords(vector=names, control=("vector", names != "real"))
     found = vectors.with_provenance(found if shuffles else found.isel(vector=0), "vectors", *parts)
-    return _like(found, high).assign_attrs(massive_trials=massive)
+    return _like(found, high, Features.of(parts[0])).assign_attrs(massive_trials=massive)
 
 
 def _shuffled(labels: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -133,7 +148,7 @@ def span_means(dataset: xr.Dataset, spans: PositionsLike) -> xr.Dataset:
     ranges = [layout.locate(expression) for expression in named.values()]
     resid = xr.Variable.concat([token_view(dataset, None, each).variable[:, :, 0] for each in ranges], "position")
     last = np.stack([np.where(stop > start, stop - 1, LACKING) for start, stop in ranges], 1).astype(np.int32)
-    kept = dataset.drop_vars(["resid", "position", "token_index", "layer"], errors="ignore")
+    kept = dataset.drop_vars([*stored_sites(dataset), "position", "token_index", "layer"], errors="ignore")
     coords = {"layer": np.atleast_1d(dataset.layer.values), "position": np.array(list(named), object)}
     kept = kept.assign_coords(coords).assign(resid=resid.transpose("trial", "layer", "position", "hidden"))
     return kept.assign_coords(token_index=(("trial", "position"), last))

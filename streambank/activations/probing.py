@@ -13,8 +13,9 @@ from streambank.analysis.massive import massive_trials, report_massive
 from streambank.analysis.probing import grid as probes
 from streambank.analysis.probing.cells import CellJob
 from streambank.analysis.probing.fitted import FitJob, Probe, key_texts
+from streambank.analysis.probing.heads import EachHead, head_labels, one_head
 from streambank.analysis.probing.summary import summarise
-from streambank.analysis.sites import Data, as_dataset, load, model_id
+from streambank.analysis.sites import Data, Features, as_dataset, load, model_id
 from streambank.errors import StreambankError, listing
 from streambank.layers import layer_label
 from streambank.options import (
@@ -46,9 +47,9 @@ def _device(gpu: bool, placement: Placement) -> str | None:
     return "cuda" if gpu else None
 
 
-def with_tokens(data: Data) -> xr.Dataset:
+def with_tokens(data: Data, site: str | None = None) -> xr.Dataset:
     """`as_dataset`, with the tokens that selecting `resid` alone has dropped: the folds depend on them."""
-    data = as_dataset(data)
+    data = as_dataset(data, site)
     source = data.prompt_id.encoding.get("source") if "prompt_id" in data else None
     if source is None or "token_id" in data or "token_index" not in data:
         return data
@@ -115,7 +116,9 @@ def _table(grid: probes.ProbeGrid, covariates: list[str]) -> xr.Dataset:
         "fold_id": grid.fold_ids(),
         **({"shuffle": np.arange(grid.shuffle_count)} if grid.shuffle_count else {}),
     }
-    attrs = {key: data.attrs[key] for key in ("model", "revision") if key in data.attrs}
+    if heads := head_labels(data):
+        coords["head"] = np.array(heads)
+    attrs = {key: data.attrs[key] for key in ("model", "revision") if key in data.attrs} | Features.of(data).attrs
     attrs |= {"covariates": covariates, "penalties": grid.penalties.tolist(), "seed": grid.seed}
     attrs["classes"] = {each.name: each.classes for each in grid.targets}
     return xr.Dataset({"n": ("target", grid.counts)}, coords, attrs)
@@ -136,6 +139,7 @@ def probe(
     data: Data,
     target: str | Sequence[str],
     *,
+    site: str | None = None,
     covariates: Names = None,
     against: probes.Against = None,
     groups: Names = None,
@@ -151,11 +155,12 @@ def probe(
 ) -> xr.Dataset:
     """Cross-validated linear probes at every layer and position: AUROC for classes, R² for numbers.
 
+    Another `site`, or an array such as `ds.mlp`, is probed in place of `resid`; each head gets a probe of its own.
     `covariates` (columns) and `against` (another position) make a baseline, and `unique` is what the activations add
     to it. `groups` keeps related trials in one fold. `shuffles` adds p-values, corrected over the grid.
     Rare trials of massive norm are left out at that site, and marked in `massive`, unless `keep_massive`.
     """
-    data, placement = with_tokens(data), Placement.of(options, gpu_tasks=gpu)
+    data, placement = with_tokens(data, site), Placement.of(options, gpu_tasks=gpu)
     if folds is None or shuffles < 0:
         raise StreambankError("`folds` must be a number or a column's name, and `shuffles` 0 or more.")
     grid = probes.ProbeGrid(
@@ -173,7 +178,9 @@ def probe(
     )
     table = _table(grid, as_names(covariates))
     table = table.isel(target=0) if isinstance(target, str) else table
-    cell = CELL if isinstance(target, str) else (*CELL, "target")
+    heads = head_labels(data)
+    sites = (*CELL, "head") if heads else CELL
+    cell = sites if isinstance(target, str) else (*sites, "target")
     by_fold = ["penalty", "fold_score", *(["fold_baseline_score", "fold_joint_score"] if grid.partition else [])]
     variables = dict.fromkeys(by_fold, ((*cell, "fold"), "float64"))
     variables |= {"converged": (cell, "bool"), "prediction": ((*cell, "trial"), "float64")}
@@ -183,10 +190,10 @@ def probe(
         settings |= _named_inputs(grid, out)
     work = [grid.wanted, grid.splits, grid.relatives.constant, grid.against, grid.partition, keep_massive]
     results = Results("probe", settings, table, variables, dict.fromkeys(CELL, 1), stores_behind(data), work=work)
-    job = cell_jobs(grid, gpu, placement)
+    job = cell_jobs(grid, gpu, placement, lambda whole: EachHead(whole, len(heads)) if heads else whole)
     result = results.compute(job, placement, out, "cells", summary=partial(_summary, grid))
     warn_of_failed_fits(result)
-    return result.assign_attrs(massive_trials=report_massive(result.trial.values[result.massive.any(CELL).values]))
+    return result.assign_attrs(massive_trials=report_massive(result.trial.values[result.massive.any(sites).values]))
 
 
 @takes_options
@@ -196,6 +203,8 @@ def fit_probe(
     *,
     layer: int | str | None = None,
     position: str | None = None,
+    site: str | None = None,
+    head: int | None = None,
     method: str = "linear",
     groups: Names = None,
     penalties: float | Sequence[float] = probes.PENALTIES,
@@ -205,8 +214,12 @@ def fit_probe(
     gpu: bool = False,
     **options: Unpack[ClusterOptions],
 ) -> Probe:
-    """Fit one probe on all trials at one site. `method` is "linear" or "mean_difference"."""
-    data, placement = with_tokens(data), Placement.of(options, gpu_tasks=gpu)
+    """Fit one probe on all trials at one site. `method` is "linear" or "mean_difference".
+
+    At the site "heads", it reads all of the layer's heads together, unless `head` names one.
+    """
+    data, placement = with_tokens(data, site), Placement.of(options, gpu_tasks=gpu)
+    data = data if head is None else one_head(data, head)
     if layer not in data.layer.values.tolist():
         layer = layer_label(layer, data.attrs.get("n_layers", data.sizes["layer"]))
     for dim, label in (("layer", layer), ("position", position)):
@@ -241,5 +254,6 @@ def fit_probe(
         prompts,
         prefixes=" ".join(prefixes),
         massive_trials=massive,
+        features=Features.of(data),
         **found,
     )

@@ -12,7 +12,7 @@ from streambank.analysis.massive import report_massive
 from streambank.analysis.probing.grid import PENALTIES, ProbeGrid
 from streambank.analysis.probing.summary import summarise
 from streambank.analysis.probing.transfer import TransferJob, joined
-from streambank.analysis.sites import Data, model_id
+from streambank.analysis.sites import Data, Features, model_id
 from streambank.errors import StreambankError
 from streambank.options import ClusterOptions, takes_options
 from streambank.provenance import stores_behind
@@ -22,19 +22,19 @@ from streambank.workers.jobs.results import Results
 MOST_SETS = 100  # more is a column of ids, given by mistake
 
 
-def _sets(data: Data | Mapping[Any, Data], by: str | None) -> dict[str, xr.Dataset]:
+def _sets(data: Data | Mapping[Any, Data], by: str | None, site: str | None) -> dict[str, xr.Dataset]:
     is_one = isinstance(data, xr.Dataset | xr.DataArray)
     if is_one == (by is None) or not (is_one or isinstance(data, Mapping)):
         raise StreambankError("Give a mapping from names to sets of trials; or one dataset, with by= as a column.")
     if isinstance(data, xr.Dataset | xr.DataArray):
-        whole = with_tokens(data)
+        whole = with_tokens(data, site)
         (labels,) = column_keys(whole, by)
         chosen: Mapping[Any, Any] = {label: labels == label for label in sorted(set(labels))}
     else:
         chosen = data
     if not 2 <= len(set(map(str, chosen))) == len(chosen) <= MOST_SETS:
         raise StreambankError(f"There are {len(chosen)} sets. Give from 2 to {MOST_SETS}, each with its own name.")
-    return {str(name): whole.isel(trial=each) if is_one else with_tokens(each) for name, each in chosen.items()}
+    return {str(name): whole.isel(trial=each) if is_one else with_tokens(each, site) for name, each in chosen.items()}
 
 
 @takes_options
@@ -43,6 +43,7 @@ def probe_transfer(
     target: str,
     *,
     by: str | None = None,
+    site: str | None = None,
     groups: Names = None,
     folds: int | str = 5,
     penalties: float | Sequence[float] = PENALTIES,
@@ -58,7 +59,7 @@ def probe_transfer(
     `data` maps names to sets, or is one dataset that the column `by` divides. All sets share their folds, so a prompt
     that is in several is never tested by a probe that saw it. `allow_other_model` is for sets from other checkpoints.
     """
-    placement, sets = Placement.of(options, gpu_tasks=gpu), _sets(data, by)
+    placement, sets = Placement.of(options, gpu_tasks=gpu), _sets(data, by, site)
     models = {name: model_id(part) for name, part in sets.items()}
     other_model = len(set(filter(None, models.values()))) > 1
     if other_model and not allow_other_model:
@@ -82,6 +83,7 @@ def probe_transfer(
     coords |= {"train": labels, "test": labels, "fold": np.arange(grid.fold_count)}
     coords |= {"target": np.array(target, object), "metric": np.array(first.metric, object)}
     attrs = {"classes": {target: first.classes}, "seed": seed, "models": models, "other_model": other_model}
+    attrs |= Features.of(trials).attrs
     table = xr.Dataset({"n": ("test", grid.counts)}, coords, attrs).assign_coords(fold_id=grid.fold_ids())
     cell = ("layer", "position")
     variables = {

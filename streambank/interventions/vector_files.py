@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from streambank.analysis.sites import site_of
 from streambank.errors import StreambankError
 
 log = logging.getLogger("streambank")
@@ -21,8 +22,10 @@ def save_vectors(vectors: xr.DataArray, path: Any, *, model_hint: str = "llama")
     from safetensors.numpy import save_file
 
     path = Path(path)
-    if not isinstance(vectors, xr.DataArray) or "hidden" not in vectors.dims:
-        raise StreambankError("Expected a DataArray with a `hidden` dimension, as sb.steering_vectors gives.")
+    if not isinstance(vectors, xr.DataArray) or not {"hidden", "head_dim", "neuron"} & set(vectors.dims):
+        raise StreambankError(
+            "Expected a DataArray with a `hidden`, `head_dim` or `neuron` dimension, as sb.steering_vectors gives."
+        )
     if path.suffix == ".gguf":
         return _save_gguf(vectors, path, model_hint)
     if path.suffix != ".safetensors":
@@ -52,6 +55,8 @@ def load_vectors(path: Any) -> xr.DataArray:
 
 def _save_gguf(vectors: xr.DataArray, path: Path, model_hint: str) -> None:
     """llama.cpp adds `direction.N` to the output of block N, counting from 0, and has no `direction.0`."""
+    if (site := site_of(vectors)) != "resid":
+        raise StreambankError(f"llama.cpp steers only the residual stream, not {site!r}. Save these as .safetensors.")
     try:
         from gguf import GGUFWriter
     except ImportError:

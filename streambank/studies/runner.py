@@ -10,9 +10,11 @@ import xarray as xr
 
 import streambank as sb
 from streambank.analysis.probing.grid import ProbeGrid
+from streambank.analysis.sites import as_dataset, site_values, stored_sites
 from streambank.errors import StreambankError, listing
 from streambank.interventions.grid import as_list
 from streambank.interventions.registry import VectorKeys
+from streambank.layers import SITE_DIMS
 from streambank.options import ClusterOptions, JobOptions, PlacementOptions, pick
 from streambank.store.datasets import lazy
 from streambank.studies.outputs import Outputs
@@ -55,9 +57,12 @@ def run_study(
 
 def _with_blank_activations(trials: xr.Dataset) -> xr.Dataset:
     """The store as it will be, so that every section can be checked before any work."""
-    shape = (*(trials.sizes[dim] for dim in ("trial", "layer", "position")), trials.attrs["hidden"])
-    blank = lazy(np.broadcast_to(np.float32(0), shape), shape, shape)
-    return trials.assign(resid=(("trial", "layer", "position", "hidden"), blank)).assign_attrs(edits=[])
+    blanks = {}
+    for site, own in trials.attrs["site_sizes"].items():
+        dims = ("trial", "layer", "position", *SITE_DIMS[site])
+        shape = tuple({**trials.sizes, **own}[dim] for dim in dims)
+        blanks[site] = dims, lazy(np.broadcast_to(np.float32(0), shape), shape, shape)
+    return trials.assign(blanks).assign_attrs(edits=[])
 
 
 class _Sections:
@@ -84,7 +89,8 @@ class _Sections:
         return self.data if name is None else self.data.isel(trial=self.rows[name])
 
     def trials(self, selection: str | None) -> xr.Dataset:
-        return self._selected(selection).drop_vars(["resid"] if self.dry_run else [])
+        data = self._selected(selection)
+        return data.drop_vars(stored_sites(data) if self.dry_run else [])
 
     def means(self, selection: str) -> xr.DataArray:
         data = self._selected(selection)
@@ -111,10 +117,14 @@ class _Sections:
         if section is None or not isinstance(section.target, str):
             raise StreambankError(f"There is no probe {name!r} with one target. Define it under `probes`.")
         data = select_sites(self._selected(section.trials), [layer], [position])
-        options = section.model_dump(include={"groups", "penalties", "seed", "keep_massive", "gpu"}, exclude_none=True)
+        options = section.model_dump(
+            include={"site", "groups", "penalties", "seed", "keep_massive", "gpu"}, exclude_none=True
+        )
         kind = section.kind.get(section.target) if isinstance(section.kind, dict) else section.kind
         return (
-            _stand_in(data) if self.dry_run else sb.fit_probe(data, section.target, kind=kind, **options, **self.place)
+            _stand_in(data, section.site)
+            if self.dry_run
+            else sb.fit_probe(data, section.target, kind=kind, **options, **self.place)
         )
 
     def all(self) -> dict[str, Callable[..., xr.Dataset]]:
@@ -136,6 +146,7 @@ class _Sections:
         if not self.dry_run:
             return sb.probe(data, section.target, out=out, **options, **self.place)
         options |= {name: as_list(options[name]) for name in ("covariates", "groups") if name in options}
+        data = as_dataset(data, options.pop("site", None))
         design = {key: value for key, value in options.items() if key not in ("shuffles", "gpu", "keep_massive")}
         ProbeGrid(data, as_list(section.target), **design)
         return xr.Dataset(attrs={"cells": data.sizes["layer"] * data.sizes["position"]})
@@ -150,6 +161,6 @@ class _Sections:
         return sb.sweep(self.swept, edit, edits=edits, measure=measure, out=out, dry_run=self.dry_run, **options)
 
 
-def _stand_in(data: xr.Dataset) -> xr.DataArray:
+def _stand_in(data: xr.Dataset, site: str | None = None) -> xr.DataArray:
     """Vectors of the right shape, for a dry run."""
-    return data.resid.isel(trial=0, drop=True) + 1
+    return site_values(data, site).isel(trial=0, drop=True) + 1

@@ -92,12 +92,14 @@ class Extract(Strict):
     edits: list[FixedEdit] = []
     positions: list[str] | dict[str, str] = ["tokens[-1]"]
     layers: list[Layer] | None = None
-    all_tokens: bool = True
+    sites: str | list[str] = ["resid"]
+    all_tokens: bool | None = None
     bos: bool | None = None
 
 
 class Probe(Strict):
     target: str | list[str]
+    site: str | None = None
     trials: str | None = None
     layers: list[Layer] | None = None
     positions: list[str] | None = None

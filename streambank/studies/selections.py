@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from streambank.analysis.probing.targets import column
+from streambank.analysis.sites import stored_sites
 from streambank.errors import StreambankError, listing
 from streambank.layers import layer_label
 from streambank.store.plan import digest
@@ -99,7 +100,7 @@ def _gaps(values: pd.Series) -> np.ndarray:
 
 
 def select_sites(data: xr.Dataset, layers: Sequence[int | str] | None, positions: Sequence[str] | None) -> xr.Dataset:
-    if "resid" not in data:
+    if not stored_sites(data):
         raise StreambankError(f"This is a {data.attrs['kind']} result. Give a store of activations.")
     layers = layers and [layer_label(each, data.attrs["n_layers"]) for each in layers]
     for dim, labels in (("layer", layers), ("position", positions)):
