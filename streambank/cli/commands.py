@@ -82,7 +82,10 @@ def extract(
     control_tokens: opt.ControlTokens = None,
     positions: opt.Positions = None,
     layers: opt.Layers = None,
-    all_tokens: Annotated[bool, Option(help="Keep every token, not only the positions.")] = True,
+    sites: Annotated[str, Option(help="With commas: resid, attn, mlp, heads, neurons, pattern.")] = "resid",
+    all_tokens: Annotated[
+        bool | None, Option("--all-tokens/--no-all-tokens", help="Keep resid at every token. Default: yes.")
+    ] = None,
     append: Annotated[bool, Option("--append", help="Add these rows to the store.")] = False,
     columns: opt.Columns = None,
     encoding: opt.Encoding = "utf-8-sig",
@@ -110,7 +113,7 @@ def extract(
     found = extraction.extract(
         model, opt.read_data(data, columns, encoding, sheet, limit, Prompting(prompt).columns), out=out, **prompt,
         positions=opt.parse_positions(positions) or ["tokens[-1]"], layers=opt.parse_layers(layers),
-        all_tokens=all_tokens, append=append, dry_run=dry_run,
+        sites=opt.split([sites]), all_tokens=all_tokens, append=append, dry_run=dry_run,
         dtype=dtype, revision=revision, trust_remote_code=trust_remote_code,
         workers=workers, gpus_per_worker=gpus_per_worker, address=address,
     )  # fmt: skip
@@ -132,6 +135,7 @@ def info(store: opt.Store, as_json: opt.Json = False) -> None:
 def probe(
     store: opt.Store,
     target: Annotated[list[str], Option(help="A per-trial column to predict; repeat it for several.")],
+    site: Annotated[str | None, Option(help="A stored site; each head gets its own probe. Default: resid.")] = None,
     covariates: Annotated[
         list[str] | None, Option("--covariate", "--covariates", help="A column for the baseline; repeat it.")
     ] = None,
@@ -168,7 +172,7 @@ def probe(
     result = sb.probe(
         select_sites(sb.open(store), opt.parse_layers(layers), opt.split(positions) or None),
         target[0] if len(target) == 1 else target,
-        covariates=covariates, against=against, groups=groups,
+        site=site, covariates=covariates, against=against, groups=groups,
         folds=int(folds) if folds.isdecimal() else folds,
         penalties=penalty or PENALTIES, kind=kind, shuffles=shuffles, seed=seed, keep_massive=keep_massive,
         out=out, gpu=gpu, workers=workers, address=address,
@@ -179,9 +183,9 @@ def probe(
         sb.to_csv(result, csv)
     table = to_frame(result)
     shown = [name for name in ("score", "unique", "p_value") if name in table]
-    wide = table.pivot(index="layer", columns=["target", "metric", "position"], values=shown).reindex(
-        result.layer.values
-    )
+    rows = [dim for dim in ("layer", "head") if dim in result.dims]
+    wide = table.pivot(index=rows, columns=["target", "metric", "position"], values=shown)
+    wide = wide.reindex(table.set_index(rows).index.unique())
     show(table.to_dict("records"), as_json, wide.to_string(float_format="{:.3f}".format))
 
 
