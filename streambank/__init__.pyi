@@ -5,6 +5,7 @@ from .activations.means import span_means as span_means
 from .activations.means import steering_vectors as steering_vectors
 from .activations.probing import fit_probe as fit_probe
 from .activations.probing import probe as probe
+from .activations.shading import shade_tokens as shade_tokens
 from .activations.span_tokens import span_tokens as span_tokens
 from .activations.token_dataset import TokenDataset as TokenDataset
 from .activations.transfer import probe_transfer as probe_transfer
@@ -12,6 +13,7 @@ from .activations.verification import verify as verify
 from .analysis.calibration import calibration as calibration
 from .analysis.metrics import metrics as metrics
 from .analysis.metrics import trial_metrics as trial_metrics
+from .analysis.plots.components import plot_pca as plot_pca
 from .analysis.plots.figures import plot as plot
 from .analysis.probing.fitted import Probe as Probe
 from .analysis.tables import to_csv as to_csv

@@ -92,6 +92,11 @@ class Probe:
     massive_trials: list[Any] = field(default_factory=list)
     features: Features | None = None  # None is the residual stream
 
+    def __repr__(self) -> str:
+        classes = f", classes=[{listing(self.classes, 5)}]" if self.classes else ""
+        where = f"site={self.site!r}, layer={self.layer!r}, position={self.position!r}"
+        return f"Probe({self.target!r}{classes}, {where}, method={self.method!r})"
+
     @property
     def site(self) -> str:
         return self.features.site if self.features else "resid"
