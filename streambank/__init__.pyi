@@ -1,5 +1,8 @@
+from .activations.attention import attention as attention
+from .activations.attribution import direct_effects as direct_effects
 from .activations.extraction import extract as extract
 from .activations.labelling import add_labels as add_labels
+from .activations.lens import logit_lens as logit_lens
 from .activations.means import mean_activations as mean_activations
 from .activations.means import span_means as span_means
 from .activations.means import steering_vectors as steering_vectors

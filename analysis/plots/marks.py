@@ -5,6 +5,8 @@ from typing import Any
 import matplotlib
 import numpy as np
 import xarray as xr
+from matplotlib.collections import PatchCollection
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from streambank.analysis.plots.canvas import COLOURS
@@ -12,10 +14,20 @@ from streambank.analysis.plots.canvas import COLOURS
 _UNITS = {"r2": "R²", "auroc": "AUROC"}
 SIGNIFICANT = 0.05
 MOST_WRITTEN = 100  # cells of a matrix that have room for their numbers
+MOST_COLUMNS = 300  # of a heat map; more are narrower than a pixel
+
+
+def is_exact(result: xr.Dataset, metric: str) -> xr.DataArray:
+    """For each of a metric's values, whether it comes from an exact run."""
+    values, exact = result[metric], result.coords.get("exact", xr.DataArray(True))
+    exact = exact.all([dim for dim in exact.dims if dim not in values.dims])
+    return exact.broadcast_like(values).transpose(*values.dims)
 
 
 def axis_label(result: xr.Dataset, metric: str) -> str:
     label = metric.replace("_", " ") + " (%)" * metric.endswith("recovery")
+    if not (exact := is_exact(result, metric)).all():
+        label += " (partly estimated)" if exact.any() else " (estimated)"
     if "metric" in result.coords and "target" in result.coords and metric != "p_value":
         unit = _UNITS[result.metric.item()]
         return f"{unit} for {result.target.item()}" if metric == "score" else f"{label} ({unit})"
@@ -52,13 +64,15 @@ def draw_bars(ax: Any, result: xr.Dataset, metric: str, dim: str) -> None:
     if f"{metric}_layer" in result:
         labels = [f"{label}\n(layer {layer})" for label, layer in zip(labels, result[f"{metric}_layer"].values)]
     errors = [values - low, high - values]
-    ax.barh(places, values, xerr=errors, color=COLOURS[4], capsize=2, error_kw={"linewidth": 0.8})
+    fills = [COLOURS[4] if exact else "none" for exact in is_exact(result, metric).values]
+    ax.barh(places, values, xerr=errors, color=fills, edgecolor=COLOURS[4], capsize=2, error_kw={"linewidth": 0.8})
     if controls := _control_range(result, metric):
         least, most = (each.broadcast_like(values) for each in controls)
         ax.barh(places, most - least, 0.9, least, fill=False, hatch="////", edgecolor="0.4", linewidth=0)
     _draw_floor(ax.axvspan, ax.axvline, result, metric)
     ax.set_yticks(places, labels)
-    ax.set(xlabel=axis_label(result, metric), ylabel=dim, ylim=(len(labels) - 0.5, -0.5))
+    margin = 0.5 if len(labels) > 1 else 1.5  # a lone bar would fill the panel
+    ax.set(xlabel=axis_label(result, metric), ylabel=dim if any(labels) else "", ylim=(len(labels) - 1 + margin, -margin))
 
 
 def draw_lines(ax: Any, result: xr.Dataset, metric: str, hue: str, legend: bool = True) -> None:
@@ -70,6 +84,9 @@ def draw_lines(ax: Any, result: xr.Dataset, metric: str, hue: str, legend: bool 
         line = (result.isel({hue: i}) if count else result).isel(layer=order)
         style = _line_style(hue, result[hue].values, i) if count else {}
         (drawn,) = ax.plot(x[order], line[metric], marker="o", markersize=2.5, linewidth=1.3, **style)
+        if not (exact := is_exact(line, metric).values).all():
+            drawn.set(markersize=4, markerfacecolor="white")
+            ax.plot(x[order][exact], line[metric].values[exact], "o", markersize=4, color=drawn.get_color())
         if len(x) > 1:
             ax.fill_between(x[order], *_error_range(line, metric), color=drawn.get_color(), alpha=0.15, linewidth=0)
         else:
@@ -109,20 +126,40 @@ def _line_style(hue: str, labels: np.ndarray, i: int) -> dict[str, Any]:
     return {"label": label, "color": matplotlib.colormaps["Blues" if labels[i] > 0 else "Oranges"](shade)}
 
 
-def draw_heatmap(ax: Any, result: xr.Dataset, metric: str, across: str) -> None:
+def draw_heatmap(ax: Any, result: xr.Dataset, metric: str, across: str, scale: np.ndarray | None = None) -> None:
+    """The colours span the values in `scale`, or else the panel's own."""
+
     def by_layer(values: xr.DataArray) -> xr.DataArray:
         return (values if across in values.dims else values.expand_dims({across: [""]})).transpose("layer", across)
 
     values, label = by_layer(result[metric]), axis_label(result, metric)
     grid = values.values
-    low, high = np.nanmin(grid, initial=np.inf), np.nanmax(grid, initial=-np.inf)
+    scale = grid if scale is None else scale
+    low, high = np.nanmin(scale, initial=np.inf), np.nanmax(scale, initial=-np.inf)
     reach = max(-low, high)
     colours = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach} if low < 0 else {"cmap": "viridis"}
-    ax.figure.colorbar(ax.imshow(grid, aspect="auto", origin="lower", interpolation="nearest", **colours), label=label)
+    colours = {"vmin": low, "vmax": high, **colours} if low < high else colours
+    exact = by_layer(is_exact(result, metric)).values
+    outlined = exact & ~exact.all()
+    if grid.shape[1] > MOST_COLUMNS:
+        image = _draw_narrow_cells(ax, grid, outlined, colours)
+    else:
+        image = ax.imshow(grid, aspect="auto", origin="lower", interpolation="nearest", **colours)
+        boxes = [Rectangle((column - 0.5, row - 0.5), 1, 1) for row, column in np.argwhere(outlined)]
+        ax.add_collection(PatchCollection(boxes, facecolor="none", edgecolor="black", linewidth=0.9), autolim=False)
+    ax.figure.colorbar(image, ax=ax, label=label)
     if f"{metric}_p_value" in result:
         rows, columns = np.nonzero(by_layer(result[f"{metric}_p_value"]).values <= SIGNIFICANT)
         ax.scatter(columns, rows, s=12, color="white", edgecolors="black", linewidths=0.6)
     _label_cells(ax, values)
+
+
+def _draw_narrow_cells(ax: Any, grid: np.ndarray, outlined: np.ndarray, colours: dict[str, Any]) -> Any:
+    """As squares that overlap, with the largest on top: an image would drop most of them."""
+    cells = np.unravel_index(np.argsort(abs(np.nan_to_num(grid)), axis=None), grid.shape)
+    edges = np.outer(outlined[cells], [0, 0, 0, 1])  # black, or clear
+    marks = {"marker": "s", "s": 20, "linewidths": 0.6, "rasterized": True}
+    return ax.scatter(cells[1], cells[0], c=grid[cells], edgecolors=edges, **marks, **colours)
 
 
 def draw_matrix(ax: Any, values: xr.DataArray, label: str, limits: tuple[float, float]) -> None:
@@ -140,7 +177,10 @@ def draw_matrix(ax: Any, values: xr.DataArray, label: str, limits: tuple[float, 
 def _label_cells(ax: Any, values: xr.DataArray) -> None:
     down, across = values.dims
     slant = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if values[across].dtype.kind not in "if" else {}
-    for set_ticks, dim, most, turn in ((ax.set_xticks, across, 30, slant), (ax.set_yticks, down, 16, {})):
+    for set_ticks, dim, most, turn in (
+        (ax.set_xticks, across, 30 if slant or values.sizes[across] <= 30 else 8, slant),
+        (ax.set_yticks, down, 16, {}),
+    ):
         ticks = np.arange(0, values.sizes[dim], -(-values.sizes[dim] // most))
         set_ticks(ticks, map(str, values[dim].values[ticks]), **turn)
     ax.set(xlabel=across, ylabel=down)

@@ -140,15 +140,15 @@ def test_another_append_replaces_a_failed_one_whose_jobs_still_write(extract, ds
 
 
 def test_an_append_that_is_replaced_as_it_runs_says_so(extract, ds, out, monkeypatch):
-    run_jobs = extraction._run_jobs
+    run_jobs = extraction.Extractor.run
 
-    def overtaken(store, plan, numbers, *args):
+    def overtaken(extractor, store, plan, numbers, *args):
         if numbers:
             monkeypatch.undo()
             extract(out, ROWS[50:55], append=True)
-        run_jobs(store, plan, numbers, *args)
+        run_jobs(extractor, store, plan, numbers, *args)
 
-    monkeypatch.setattr(extraction, "_run_jobs", overtaken)
+    monkeypatch.setattr(extraction.Extractor, "run", overtaken)
     with pytest.raises(sb.StreambankError, match="replaced this one"):
         extract(out, ROWS[20:30], append=True)
     assert_holds(out, ds, [*range(20), *range(50, 55)])
@@ -186,11 +186,11 @@ def test_a_kill_at_any_write(extract, ds, out, tmp_path, monkeypatch, seed):
 
 @pytest.mark.parametrize("then", [range(20, 100), range(150, 155)])
 def test_an_unfinished_append_that_the_plan_lists_among_its_own_jobs(extract, ds, out, monkeypatch, then):
-    def begin_in_the_plan(store, new, placement):
+    def begin_in_the_plan(store, new, extractor):
         store.plan = replace(store.plan, pending=new.pending(store))
         table, plan = new.table_after(store), store.plan.with_pending()
         store.revise(plan, table)
-        extraction._run_jobs(store, plan, list(range(1, len(plan.jobs))), new.spec, placement)
+        extractor.run(store, plan, list(range(1, len(plan.jobs))), None)
 
     with monkeypatch.context() as patch:
         patch.setattr(extraction, "_append", begin_in_the_plan)
