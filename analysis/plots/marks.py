@@ -72,7 +72,9 @@ def draw_bars(ax: Any, result: xr.Dataset, metric: str, dim: str) -> None:
     _draw_floor(ax.axvspan, ax.axvline, result, metric)
     ax.set_yticks(places, labels)
     margin = 0.5 if len(labels) > 1 else 1.5  # a lone bar would fill the panel
-    ax.set(xlabel=axis_label(result, metric), ylabel=dim if any(labels) else "", ylim=(len(labels) - 1 + margin, -margin))
+    ax.set(
+        xlabel=axis_label(result, metric), ylabel=dim if any(labels) else "", ylim=(len(labels) - 1 + margin, -margin)
+    )
 
 
 def draw_lines(ax: Any, result: xr.Dataset, metric: str, hue: str, legend: bool = True) -> None:

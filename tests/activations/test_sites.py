@@ -1,6 +1,7 @@
 """The sites inside a block: stored as plain hooks see them, and analysed as the residual stream is."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,6 +115,25 @@ def test_a_longer_append_widens_the_patterns(path, extract, model, tmp_path, mon
         (out / key).write_bytes(b"")
     assert sorted(sb.verify(out, repair=True)) == lost and not sb.verify(out)
     xr.testing.assert_allclose(sb.open(out), after, atol=1e-4)
+
+
+def test_format_1_with_sites_opens_whole():
+    """GPT-2's layer 9 for two prompts, and for a longer one that was appended."""
+    path = Path(__file__).parents[1] / "format-1" / "sites.zarr"
+    expected = np.load(path.with_suffix(".npz"))
+    assert not sb.verify(path)
+    for opened in (sb.open(path), xr.open_zarr(path)):
+        np.testing.assert_allclose(opened.pattern.values.sum(-1), 1, atol=1e-5)
+        for site in SITES:
+            np.testing.assert_array_equal(opened[site][..., ::16], expected[site])
+
+
+def test_attention_is_drawn_with_the_tokens_text(last):
+    pattern = sb.attention(last.sel(trial=3, layer=1))
+    assert "".join(pattern.token_text.values).startswith(f"<bos>Question: {ROWS[3]['question']}")
+    ax = sb.plot(pattern).axes[0]
+    assert [label.get_text() for label in ax.get_xticklabels()][-2:] == ["Confidence", ":"]
+    np.testing.assert_array_equal(ax.images[0].get_array(), last.pattern[3, 2, 0, :, : int(last.n_tokens[3])])
 
 
 def test_the_estimate_counts_every_site(path, extract, tmp_path):
