@@ -31,9 +31,11 @@ from .inputs.rows import read_rows as read_rows
 from .inputs.trials import tokenize as tokenize
 from .interventions.donors import match_donors as match_donors
 from .interventions.edits.apply import Apply as Apply
+from .interventions.edits.circuit import Circuit as Circuit
 from .interventions.edits.freeze import Freeze as Freeze
 from .interventions.edits.knockout import Knockout as Knockout
 from .interventions.edits.noise import Noise as Noise
+from .interventions.edits.path import PathPatch as PathPatch
 from .interventions.edits.project import Project as Project
 from .interventions.edits.replace import Replace as Replace
 from .interventions.edits.restore import Restore as Restore

@@ -4,6 +4,7 @@ They come from the first of these that has them: the dataset as it was passed; i
 the model on the donor's tokens. The last two stand in only for a dataset whose activations have not been changed.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,41 +18,45 @@ from streambank.inputs.prompts import token_rows
 from streambank.interventions.edits.base import About
 from streambank.interventions.grid import Grid, as_list
 from streambank.interventions.scope import Scope
+from streambank.interventions.vectors import in_order
 from streambank.provenance import stores_behind
 from streambank.store.datasets import open_store, source_of
 from streambank.store.fingerprints import fingerprint
 from streambank.store.padded import PackedTokens
-from streambank.workers.engine.runs import Borrowed, Reached
+from streambank.workers.engine.runs import Borrowed, Reached, common_prefix
 from streambank.workers.jobs.cells import Cell, PerTrial, Piece, Placed, Ranges, Trial
-from streambank.workers.model.sites import Site
+from streambank.workers.model.sites import Part, Site
 
+_STORED = ("resid", "attn", "mlp", "heads", "neurons")
 COMPARED_TRIALS = 8  # with their store's, at every site: a change to a dataset is seldom made to a few trials alone
 
 
 @dataclass(eq=False)
 class DonorValues(PerTrial):
     ranges: dict[str, Ranges]  # in each trial's donor, by expression
-    given: xr.DataArray | None = None  # (trial, layer, position or token, hidden), from the dataset
+    given: xr.DataArray | None = None  # (trial, layer, position or token, the site's own), from the dataset
     packed: PackedTokens | None = field(default=None, compare=False)
     packed_content: str | None = None
     prompts: list[np.ndarray] | None = None  # the donors' own, if some values must be computed
+    alike: np.ndarray | None = None  # for how many leading tokens the swap would put back what is there
     values: dict[tuple[Site, str], list[np.ndarray]] = field(default_factory=dict, compare=False)  # on the worker
 
-    per_trial = ("ranges", "given", "prompts")
+    per_trial = ("ranges", "given", "prompts", "alike")
 
     @classmethod
     def find(
         cls, source: xr.Dataset | xr.DataArray, donors: object, scope: Scope, grid: Grid
     ) -> tuple["DonorValues", About]:
         """With no `donors`, each trial is its own."""
-        trials, source = scope.trials, _as_source(source)
+        require_same_site(source, grid)
+        trials, source = scope.trials, _as_source(source, grid)
         scope.admit([model_id(source)], "The donors")
         ids = as_list(trials.trial if donors is None else donors)
-        width = source.sizes.get("hidden", scope.spec.hidden)
-        if len(ids) != trials.sizes["trial"] or width != scope.spec.hidden:
+        width = math.prod(source.sizes.get(dim, size) for dim, size in grid.shape.items())
+        if len(ids) != trials.sizes["trial"] or width != grid.width:
             raise StreambankError(
                 f"There are {len(ids)} donors of width {width} for {trials.sizes['trial']} trials of width "
-                f"{scope.spec.hidden}. Give one donor for each trial, in order, from the same model."
+                f"{grid.width}. Give one donor for each trial, in order, from the same model."
             )
         data = source.isel(trial=_rows(source, ids))
         coords = {"donor": ("trial", np.array(ids))}
@@ -73,8 +78,9 @@ class DonorValues(PerTrial):
     def _of(cls, data: xr.Dataset, scope: Scope, grid: Grid) -> "DonorValues":
         labels, expressions = [site.label for site in grid.layers.sites], list(grid.positions.ranges)
         given = None
-        if "resid" in data:
-            given = data.resid.sel(layer=[each for each in labels if each in data.layer.values.tolist()])
+        if grid.part.label in data:
+            given = in_order(data[grid.part.label], grid.shape).transpose("trial", "layer", ..., *grid.shape)
+            given = given.sel(layer=[each for each in labels if each in data.layer.values.tolist()])
             if "position" in given.dims:
                 given = given.sel(position=[each for each in expressions if each in data.position.values.tolist()])
             given = given.reset_coords(drop=True)
@@ -88,7 +94,7 @@ class DonorValues(PerTrial):
                 "store's, so that can't be read or computed. Sweep only the layers and positions that it holds, or "
                 "pass it as sb.open gives it."
             )
-        if "packed_start" in data and (packed := _packed(data)):
+        if grid.part == Part.RESID and "packed_start" in data and (packed := _packed(data)):
             found.packed, found.packed_content = packed, packed.content
         if not all(found._is_packed(label) for label, _ in lacking):
             if data.attrs.get("edits") or model_id(data) not in (None, scope.spec.id):
@@ -97,6 +103,10 @@ class DonorValues(PerTrial):
                     "another model, so this one can't compute that. Extract it with those layers and all_tokens=True."
                 )
             found.prompts = token_rows(data)
+            is_computed = found.packed is None and len(lacking) == len(labels) * len(expressions)
+            if is_computed and not scope.has_edits:
+                aligned = np.all([found.ranges[each][0] == grid.positions.ranges[each][0] for each in expressions], 0)
+                found.alike = aligned * np.array(list(map(common_prefix, zip(found.prompts, scope.prompts))))
         return found
 
     def _is_given(self, label: int | str, expression: str) -> bool:
@@ -125,6 +135,7 @@ class DonorValues(PerTrial):
             return
         by_token, layer = "token" in self.given.dims, self.given.sel(layer=site.label)
         values = load((layer if by_token else layer.sel(position=list(expressions))).data).astype(np.float32)
+        values = values.reshape(*values.shape[:2], -1)
         for i, expression in enumerate(expressions):
             ends = zip(values, *self.ranges[expression])
             own = [row[start:stop] if by_token else row[i : i + (stop > start)] for row, start, stop in ends]
@@ -142,6 +153,12 @@ class DonorValues(PerTrial):
     def sources(self, trial: Trial) -> Sequence[np.ndarray]:
         return [self.prompts[trial.number]] if self.prompts else ()
 
+    def where_changed(self, cell: Cell) -> Cell:
+        """A cell without its tokens before the first in which the trial and its donor differ."""
+        if self.alike is None or cell.tokens[0] >= self.alike[cell.trial.number]:
+            return cell
+        return cell.among(np.arange(len(cell.trial.tokens)) >= self.alike[cell.trial.number])
+
     def operand(self, site: Site, cell: Cell, piece: Piece) -> Callable[[Reached], np.ndarray | Borrowed]:
         row = cell.trial.number
         if (site, piece.expression) in self.values:
@@ -152,8 +169,23 @@ class DonorValues(PerTrial):
         return lambda reached: Borrowed(run, tokens[reached.places])
 
 
-def _as_source(source: object) -> xr.Dataset:
-    """A dataset of trials. If it has `resid`, that is by position or, as `sb.tokens` gives it, by token."""
+def require_same_site(source: object, grid: Grid) -> None:
+    name = source.name if isinstance(source, xr.DataArray) else None
+    if name in _STORED and name != grid.part.label:
+        raise StreambankError(
+            f"These are values of {name!r}, and the edit is made at {grid.part.label!r}. Give site={name!r}; or, if "
+            f"that is meant, .rename({grid.part.label!r}) them."
+        )
+
+
+def _as_source(source: object, grid: Grid) -> xr.Dataset:
+    """A dataset of trials. Its activations are by position or, as `sb.tokens` gives them, by token."""
+    if isinstance(source, xr.DataArray) and grid.part != Part.RESID:
+        for dim in {"layer", "position"} & source.coords.keys() - set(source.dims):
+            source = source.expand_dims(dim)
+        if missing := {"layer", "position", *grid.shape} - set(source.dims):
+            raise StreambankError(f"The source lacks {listing(missing)}. Give ds.{grid.part.label}, or all of ds.")
+        return with_trial_dim(source.to_dataset(name=grid.part.label).assign_attrs(source.attrs))
     if isinstance(source, xr.DataArray) and "token" in source.dims:
         if source.token.values.tolist() != list(range(source.sizes["token"])):
             raise StreambankError("The source has lost some of its tokens. Select trials, but not along `token`.")
@@ -197,9 +229,9 @@ def _check_own_prompts(data: xr.Dataset, scope: Scope, are_meant: bool) -> None:
 
 def _is_as_stored(data: xr.Dataset, trials: int = COMPARED_TRIALS) -> bool:
     """Whether a dataset has no activations, or its first trials have the very ones of its store."""
-    if "resid" not in data:
+    if not (names := [name for name in _STORED if name in data]):
         return True
-    if "token" in data.resid.dims or (path := source_of(data)) is None or "prompt_id" not in data:
+    if "token" in data[names[0]].dims or (path := source_of(data)) is None or "prompt_id" not in data:
         return False
     stored, own = open_store(path), data.isel(trial=slice(trials))
     row_of = {prompt: row for row, prompt in enumerate(stored.prompt_id.values)}
@@ -214,9 +246,13 @@ def _is_as_stored(data: xr.Dataset, trials: int = COMPARED_TRIALS) -> bool:
     sites = {dim: own[dim].values.tolist() for dim in ("layer", "position")}
     if None in rows or not all(set(labels) <= set(stored[dim].values.tolist()) for dim, labels in sites.items()):
         return False
-    theirs = stored.resid.isel(trial=rows).sel(sites)
-    layers = range(own.sizes["layer"])
-    return all(np.allclose(load(own.resid.data[:, i]), load(theirs.data[:, i]), 1e-6, 0, True) for i in layers)
+    for name in names:
+        if name not in stored or stored[name].shape[3:] != own[name].shape[3:]:
+            return False
+        ours, theirs = own[name].transpose(*stored[name].dims).data, stored[name].isel(trial=rows).sel(sites).data
+        if not all(np.allclose(load(ours[:, i]), load(theirs[:, i]), 1e-6, 0, True) for i in range(ours.shape[1])):
+            return False
+    return True
 
 
 def _packed(data: xr.Dataset) -> PackedTokens | None:

@@ -25,7 +25,7 @@ def steering(
     `layers` defaults to those that the vectors are labelled with. The model is left as it was found.
     """
     spec = resolve(model)
-    checked = Vectors(vectors, spec.hidden)
+    checked = Vectors(vectors, {"hidden": spec.hidden})
     other_models(spec, checked.model_ids, "The vectors", allow_other_model)
     array = checked.array
     is_one = array.sizes.get("position", 1) == array.sizes.get("vector", 1) == 1

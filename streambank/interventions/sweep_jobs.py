@@ -20,14 +20,16 @@ class SweepJobs:
     def __init__(self, work: Work, swept: Planned, depth: int) -> None:
         self.work, self.grid = work, swept.grid
         lengths, present = np.array(list(map(len, work.prompts))), swept.placed.present
-        variants = math.prod(swept.placed.variants)
-        shares = [(depth - min(group).next_block) / depth for group in swept.grid.layers.groups]
-        reached = (lengths[:, None] - swept.grid.positions.first()) * (sum(shares) * variants + max(shares))
+        shares = np.array([(depth - min(group).next_block) / depth for group in swept.grid.layers.groups])
+        shape, chosen = swept.placed.shape, swept.placed.chosen
+        runs = np.full(shape[:2], math.prod(shape[2:])) if chosen is None else chosen.reshape(*shape[:2], -1).sum(2)
+        has_null = runs.any(0)
+        reached = (lengths[:, None] - swept.grid.positions.first()) * (shares @ runs + shares.max() * has_null)
         each_run = UNEMBEDDING + np.maximum(work.later_tokens() - bool(work.decoding), 0)[:, None]
-        self.costs = (present * (reached + (len(shares) * variants + 1) * each_run))[work.rows]  # (trial, position)
+        self.costs = (present * (reached + (runs.sum(0) + has_null) * each_run))[work.rows]  # (trial, position)
         self.lengths = lengths[work.rows]
         self.cost = int(self.costs.sum() + self.lengths.sum())
-        self.passes = int(present[work.rows].sum()) * len(shares) * variants
+        self.passes = int(present[work.rows].sum(0) @ runs.sum(0))
 
     def block(self, values_per_trial: int) -> dict[str, int]:
         """Blocks of trials that give many jobs of a useful size. Positions are split only if one trial is too much."""

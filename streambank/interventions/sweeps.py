@@ -17,12 +17,13 @@ from streambank.inputs.tokenizer import Tokenizer, tokenizer_for
 from streambank.inputs.trials import carried, is_generation, trials_of
 from streambank.interventions.completions import Completions, sampling_of
 from streambank.interventions.edits.base import Fixed, Intervention, Planned, plan_fixed
-from streambank.interventions.grid import LayersLike, PositionsLike
+from streambank.interventions.grid import Asked, LayersLike, PositionsLike
 from streambank.interventions.plans import Variables, Work, choice_variables, results_of, shared_attrs
 from streambank.interventions.readouts.base import Measure, prepare_measures
 from streambank.interventions.readouts.choices import Coords, ReadoutLike, ValuesLike, prepare_choices
 from streambank.interventions.scope import Scope
 from streambank.interventions.sweep_jobs import SweepJobs
+from streambank.interventions.units import UnitsLike
 from streambank.models import model_attrs, open_model, stored_model
 from streambank.options import JobOptions, PromptOptions, takes_options
 from streambank.store.files import Location
@@ -43,6 +44,9 @@ def sweep(
     *,
     layers: LayersLike = None,
     positions: PositionsLike = None,
+    site: str | None = None,
+    heads: UnitsLike = None,
+    neurons: UnitsLike = None,
     edits: Fixed | Iterable[Fixed] | None = None,
     readout: ReadoutLike = None,
     values: ValuesLike = None,
@@ -77,7 +81,8 @@ def sweep(
     if sampling and not generate:
         raise StreambankError("Sampling applies to generated tokens. Give generate=N too.")
     scope = Scope(*_model_and_trials(trials, model, options, out), allow_other_model, has_edits=bool(edits))
-    fixed, swept = plan_fixed(edits, scope), Planned.of(edit, scope, edit.grid(scope, layers, positions, False))
+    fixed = plan_fixed(edits, scope)
+    swept = Planned.of(edit, scope, edit.grid(scope, Asked(layers, positions, False, site, heads, neurons)))
     present = swept.placed.present
     if not (present.any() if swept.grid.positions.is_each else present.all(1).any()):
         raise StreambankError("No trial has all of these positions, so they can't be compared. Sweep fewer at a time.")
@@ -85,6 +90,10 @@ def sweep(
     measures = prepare_measures(measure, scope)
     completions = Completions(scope.spec, scope.tokenizer, generate, stop, sampling) if generate else None
     work = Work.of(scope, samples, [choices, *measures], completions.decoding if completions else None, fixed, swept)
+    if swept.about.ends_at_prompt and work.later_tokens().any():
+        raise StreambankError(
+            f"This {swept.name} ends at the next token's logits. Leave `generate` out, and use choices of one token."
+        )
     table = _table(scope, swept, coords | ({"step": np.arange(generate)} if generate else {}), measures)
     settings = _settings(table, swept, completions) | {"measure": list(measure or ()) or None}
     settings |= {"groups": None if groups is None else as_names(groups), "correct": correct}
@@ -148,17 +157,17 @@ def _table(scope: Scope, swept: Planned, read: Coords, measures: Sequence[Measur
         log.warning(
             "%d of the swept trials also built the edit's vectors or means; `overlap` marks them.", overlap.sum()
         )
-    taken = {*about.axes, "sample"}
+    taken = {*swept.grid.axes, *about.axes, "sample"}
     coords = {
         **carried(scope.trials, lambda name: name in taken or is_result_name(name, names)),
-        "layer": swept.grid.layers.labels,
+        **swept.grid.axes,
         **read,
         **about.axes,
         **about.coords,
         "overlap": ("trial", overlap),
-        **({"position": swept.grid.positions.labels} if swept.grid.positions.is_dimension else {}),
     }
     attrs = {"edit": swept.name, "overlap": "unknown" if about.overlap is None else int(overlap.sum()), **about.attrs}
+    attrs |= {"site": swept.grid.part.label} if swept.grid.settings else {}
     return xr.Dataset(coords=coords, attrs=model_attrs(scope.spec) | attrs)
 
 
@@ -168,6 +177,7 @@ def _settings(table: xr.Dataset, swept: Planned, completions: Completions | None
     per_trial = [coord.values for coord in table.coords.values() if coord.dims == ("trial",)]
     return {
         "edit": swept.name,
+        **swept.grid.settings,
         **swept.about.settings,
         "trials": fingerprint(per_trial),
         "layers": [layers.labels.tolist(), [[site.number for site in group] for group in layers.groups]],
@@ -180,7 +190,7 @@ def _settings(table: xr.Dataset, swept: Planned, completions: Completions | None
 def _variables(swept: Planned, read: Variables) -> Variables:
     """Each readout's variables, for each kind of pass."""
     position = ["position"] if swept.grid.positions.is_dimension else []
-    passes = {"": ["trial", "layer", *position, *swept.about.axes], "null_": ["trial", *position], "clean_": ["trial"]}
+    passes = {"": ["trial", *swept.grid.axes, *swept.about.axes], "null_": ["trial", *position], "clean_": ["trial"]}
     if swept.placed.intervention.corrupts:
         passes["corrupt_"] = ["trial"]
     every: Variables = {"top_token": ([], "int32"), **read}

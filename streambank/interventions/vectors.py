@@ -1,6 +1,7 @@
 """The vectors that edits and readouts are given: checked against the model, and looked up by site."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -27,27 +28,33 @@ LEAST_SHARE = 1e-5  # of the largest singular value: below it, unit vectors diff
 
 
 class Vectors:
-    """Vectors of a model's width, by any of `vector`, `layer` and `position`."""
+    """Vectors of a site's shape, by any of `vector`, `layer` and `position`."""
 
-    def __init__(self, values: VectorsLike, width: int) -> None:
+    def __init__(self, values: VectorsLike, shape: Mapping[str, int]) -> None:
         if isinstance(values, Probe):
             values = values.direction.rename(label="vector") if values.direction.ndim > 1 else values.direction
+        self.dims, width = list(shape), math.prod(shape.values())
         values = values.resid if isinstance(values, xr.Dataset) and "resid" in values else values
         if not isinstance(values, xr.DataArray):
             values = np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values, np.float32)
-            if values.ndim > 1:
+            if values.ndim > 1 and values.shape != tuple(shape.values()):
                 raise StreambankError(
                     f"The vectors have shape {values.shape}, with unnamed axes. Give one vector of {width}, or a "
-                    "DataArray with `hidden` and any of the dimensions vector, layer and position."
+                    f"DataArray with {listing(shape)} and any of the dimensions vector, layer and position."
                 )
-            values = xr.DataArray(values if values.ndim else np.full(width, values), dims="hidden")
-        if values.sizes.get("hidden") != width or set(values.dims) - {"vector", "layer", "position", "hidden"}:
+            values = values if values.ndim else np.full(width, values)
+            fits = values.size == width
+            values = xr.DataArray(values.reshape(*shape.values()), dims=self.dims) if fits else xr.DataArray(values)
+        own = {dim: size for dim, size in values.sizes.items() if dim not in ("vector", "layer", "position")}
+        if own != shape:
             hint = " To give each trial its own, use sb.Replace(source, donors=...)." * ("trial" in values.dims)
+            hint += " Vectors of heads or neurons need that `site`." * bool({"head", "neuron"} & {*own} - {*shape})
+            needed = ", ".join(f"{dim}={size}" for dim, size in shape.items())
             raise StreambankError(
-                f"The vectors have shape {dict(values.sizes)}; this model needs hidden={width}, with at most vector, "
+                f"The vectors have shape {dict(values.sizes)}; this model needs {needed}, with at most vector, "
                 f"layer and position besides.{hint}"
             )
-        self.array: xr.DataArray = values.compute()
+        self.array: xr.DataArray = in_order(values, self.dims).compute()
 
     @property
     def model_ids(self) -> set[str]:
@@ -76,7 +83,7 @@ class Vectors:
         return {"vector": labels.astype(object) if labels.dtype.kind == "U" else labels}, controls
 
     def at(self, site: Site, names: Sequence[str | int] = ()) -> np.ndarray:
-        """(vector, hidden) for a site, and for the first of `names` that is among the positions."""
+        """(vector, width) for a site, and for the first of `names` that is among the positions."""
         at = {}
         for dim, wanted in (("layer", [site.label]), ("position", names)):
             if dim in self.array.dims:
@@ -88,7 +95,8 @@ class Vectors:
                         f"Use those, or select one with .sel({dim}=...) to apply it at each."
                     )
                 at[dim] = labels.index(found)
-        values = np.atleast_2d(self.array.variable.isel(at).transpose(..., "hidden").values).astype(np.float32)
+        chosen = self.array.variable.isel(at).transpose(..., *self.dims)
+        values = chosen.values.reshape(chosen.sizes.get("vector", 1), -1).astype(np.float32)
         if not np.isfinite(values).all():
             raise StreambankError(
                 f"The vector for layer {site.label} and {listing(names[:1])} holds NaN or inf. Build it again."
@@ -110,6 +118,14 @@ class Vectors:
         if self.has_controls:
             return self.table(grid, lambda vectors: [Subspace.spanning(each[None]) for each in vectors])
         return self.table(grid, lambda vectors: [Subspace.spanning(vectors)])
+
+
+def in_order(values: xr.DataArray, dims: Iterable[str]) -> xr.DataArray:
+    """With its heads or neurons in the model's order, however they were selected."""
+    for dim in dims:
+        if dim in values.indexes and not values.indexes[dim].is_monotonic_increasing:
+            values = values.sortby(dim)
+    return values
 
 
 @dataclass(frozen=True)
@@ -145,12 +161,21 @@ class Subspace:
     vectors: np.ndarray  # what it was made from; their orthonormal basis may round otherwise on another machine
     basis: np.ndarray = field(compare=False)  # (direction, hidden)
     _on_device: dict["torch.device", "Tensor"] = field(default_factory=dict, compare=False)
+    _parts: dict[bytes, "Subspace"] = field(default_factory=dict, compare=False)
 
     @classmethod
     def spanning(cls, vectors: np.ndarray) -> "Subspace":
         lengths = np.linalg.norm(vectors.astype(float), axis=1, keepdims=True)
         _, sizes, directions = np.linalg.svd(vectors / np.where(lengths, lengths, 1), full_matrices=False)
         return cls(vectors, directions[sizes > LEAST_SHARE * sizes[0]].astype(np.float32))
+
+    def within(self, cell: Cell, site: Site) -> "Subspace":
+        """What the vectors span in a cell's own heads or neurons."""
+        if cell.columns is None:
+            return self
+        if (key := cell.columns[site].tobytes()) not in self._parts:
+            self._parts[key] = Subspace.spanning(self.vectors[:, cell.columns[site]])
+        return self._parts[key]
 
     def component(self, values: "Tensor") -> "Tensor":
         from streambank.workers.model.devices import upload

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_args, get_type_hints
 
-from pydantic import BeforeValidator, Field, StrictStr, StringConstraints, create_model, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, StrictStr, StringConstraints, create_model, model_validator
 
 from streambank.inputs.prompts import Prompting
 from streambank.interventions.edits.base import Fixed, Intervention
@@ -18,6 +18,7 @@ from streambank.studies.selections import Selection
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$")]
 Names = str | list[str] | None
 Layer = int | str
+Units = list[StrictInt] | list[StrictStr] | list[tuple[int, int]]
 
 
 class Rows(Strict):
@@ -82,10 +83,13 @@ else:
 class FixedEdit(OneEdit):
     layers: Layer | list[Layer] | None = None
     positions: Names = None
+    site: str | None = None
+    heads: Units | None = None
+    neurons: Units | None = None
     during_generation: bool = False
 
     def fixed(self, study: Study) -> Fixed:
-        return self.build(study).at(self.layers, self.positions, during_generation=self.during_generation)
+        return self.build(study).at(**self.model_dump(exclude=set(self.kinds)))
 
 
 class Extract(Strict):
@@ -119,6 +123,9 @@ class Sweep(OneEdit):
     trials: str | None = None
     layers: list[Layer] | dict[str, list[Layer]] | None = None
     positions: str | list[str] | dict[str, str | list[str]] | None = None
+    site: str | None = None
+    heads: Units | dict[str, Units] | None = None
+    neurons: Units | dict[str, Units] | None = None
     edits: list[FixedEdit] = []
     readout: list[StrictStr] | dict[str, StrictStr] | None = None
     values: list[float] | dict[str, float] | None = None

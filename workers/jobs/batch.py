@@ -29,7 +29,7 @@ def borrowed_sites(placed: Sequence[Placed], trials: Sequence[Trial]) -> set[Sit
     borrowing = [
         each for each in placed if each.intervention.borrows_clean or any(map(each.intervention.sources, trials))
     ]
-    return {site for each in borrowing for site in each.sites}
+    return {site for each in borrowing for site in (*each.sites, *each.intervention.lent_sites())}
 
 
 class Batch:
@@ -56,7 +56,7 @@ class Batch:
         edits: list[Edit] = []
         for each in fixed:
             cell = each.cell(trial, each.positions[0], own, self.unedited)
-            edits += [*each.intervention.corruption(trial), *each.intervention.edits(cell)]
+            edits += [*each.intervention.corruption(cell), *each.intervention.edits(cell)]
         placed = [*fixed, *([swept] if swept else [])]
         is_followed = any(each.intervention.follows_unedited and each.during_generation for each in placed)
         return Run(trial.tokens, tuple(edits), family=trial.number, unedited=own if is_followed else None)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from streambank.workers.engine.runner import Runner
-from streambank.workers.engine.runs import Capture, Edit, Op, Reached, Run, common_prefix
+from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Reached, Run, common_prefix
 from streambank.workers.jobs.batch import LEAST_SAVING, Batch, borrowed_sites, sources_of
 from streambank.workers.jobs.cells import Cell, Placed, Trial
 from streambank.workers.jobs.decoding import Decoding
-from streambank.workers.jobs.reader import CLEAN, Entry, Reader
+from streambank.workers.jobs.reader import CLEAN, CORRUPT, Entry, Reader
 from streambank.workers.jobs.readouts import PreparedReadout, TopToken
+from streambank.workers.model.sites import Site
 
 SHORT_RUN = 16  # tokens; up to here, sharing a trial's keys saves more than keeping a pass full at every layer
 # The null edit's SD, in steps of the dtype. It moves about a quarter of the values by one step, which is enough for all
@@ -37,36 +39,51 @@ class Passes:
         for each in self.placed:
             each.intervention.load(runner, each)
         count = len(trials)
-        shapes: dict[str, tuple[int, ...]] = {CLEAN: (count,), "corrupt_": (count,)}
+        shapes: dict[str, tuple[int, ...]] = {CLEAN: (count,), CORRUPT: (count,)}
         if swept:
             shapes["null_"] = count, len(swept.positions)
-            shapes[""] = count, len(swept.layers), len(swept.positions), *swept.variants
+            shapes[""] = count, *swept.shape
         self.cells_per_trial = math.prod(shapes.get("", (count, 0))[1:]) + math.prod(
             shapes.get("null_", (count, 0))[1:]
         )
         self.reader = Reader(runner, trials, [TopToken(), *readouts, *([decoding] if decoding else [])], shapes)
-        joins = {min(group).stream for group in swept.layers} if swept else set()
-        self.sites = self.reader.sites() | borrowed_sites(self.placed, trials) | {site for site in joins if site}
+        self.sites = self.reader.sites() | borrowed_sites(self.placed, trials) | (_joins(swept) if swept else set())
+        self.helper_sites = swept.intervention.helper_sites() if swept else ()
+        self.sites |= {site.stream for site in self.helper_sites if site.stream}
+        self.unchanged: list[tuple[int, ...]] = []  # the cells that have no edit to make
         self.sources = [sources_of(trial, fixed, swept) for trial in trials]
         self.has_twins = any(each.intervention.follows_unedited and each.during_generation for each in self.placed)
-        self.keeps_cells = decoding is not None or any(map(self.reader.continued_tokens, trials))
+        self.keeps_cells = bool(decoding or self.helper_sites or any(map(self.reader.continued_tokens, trials)))
         self.shared = 0 if fixed else min(common_prefix(t.tokens for t in trials), *(len(t.tokens) - 1 for t in trials))
 
     def run(self) -> dict[str, np.ndarray]:
         budget, sizes = self.runner.budget, list(map(self._slots, self.trials))
 
         def limit() -> int:  # a sweep leaves half of the bank for the cells that it must keep
-            return (budget.bank_tokens(self.sites) - self.shared) // (2 if self.swept else 1)
+            return (budget.bank_tokens({*self.sites, *self.helper_sites}) - self.shared) // (2 if self.swept else 1)
 
         for _ in self.runner.batches(sizes, limit, lambda part: self._batch(self.trials[part], sum(sizes[part]))):
             pass
         list(self.runner.batches([1], limit, lambda _: self.reader.flush()))
+        if self.unchanged:
+            self.reader.copy(self.base_prefix, tuple(np.transpose(self.unchanged)))
         return self.reader.found
+
+    @property
+    def base_prefix(self) -> str:
+        """Of the pass that the cells build on."""
+        assert self.swept is not None
+        intervention = self.swept.intervention
+        return CORRUPT if intervention.corrupts and intervention.builds_on_corruption else CLEAN
 
     def _later_slots(self, trial: Trial) -> int:
         """What each of a trial's runs needs of the bank for tokens after the prompt."""
         steps = self.decoding.max_new_tokens if self.decoding else 0
         return max(2 * steps, sum(self.reader.continued_tokens(trial))) if self.has_twins else steps
+
+    def _cell_slots(self, trial: Trial, tokens: int) -> int:
+        """What a kept cell that computes these many tokens needs of the bank."""
+        return tokens * (2 if self.helper_sites else 1) + self._later_slots(trial)
 
     def _slots(self, trial: Trial) -> int:
         """What a trial needs of the bank before any of its cells."""
@@ -80,8 +97,8 @@ class Passes:
         slots += self.shared + LEAST_SAVING
         room = 0
         if self.keeps_cells:
-            needs = [len(trial.tokens) + self._later_slots(trial) for trial in trials]
-            free = self.runner.budget.bank_tokens(self.sites) - slots
+            needs = [self._cell_slots(trial, len(trial.tokens)) for trial in trials]
+            free = self.runner.budget.bank_tokens({*self.sites, *self.helper_sites}) - slots
             room = min(self.cells_per_trial * sum(needs), max(free, *needs))
         steps = self.decoding.max_new_tokens if self.decoding else 0
         lengths = [len(t.tokens) + max([steps, *self.reader.continued_tokens(t)]) for t in trials]
@@ -116,49 +133,78 @@ class Passes:
         clean = [entry for entry in clean if swept.present[entry.trial.number].any()]
         bases = clean
         if swept.intervention.corrupts and clean:
-            corruption = swept.intervention.corruption
-            bases = [Entry("corrupt_", e.at, e.trial, e.run.edited(corruption(e.trial))) for e in clean]
-            self._read_bases(batch, bases)
+            corrupt = [Entry(CORRUPT, e.at, e.trial, self._corrupted(batch, swept, e)) for e in clean]
+            self._read_bases(batch, corrupt)
+            bases = corrupt if self.base_prefix == CORRUPT else clean
+        self._run_cells(batch, swept, clean, bases, room)
+
+    @staticmethod
+    def _corrupted(batch: Batch, swept: Placed, clean: Entry) -> Run:
+        cell = swept.cell(clean.trial, swept.positions[0], clean.run, batch.unedited)
+        # Where the corruption changes nothing, the run must still compute its last token.
+        copied = Edit(min(_joins(swept)), np.array([len(clean.trial.tokens) - 1]), Op(torch.clone))
+        return clean.run.edited(swept.intervention.corruption(cell) or [copied])
+
+    def _run_cells(
+        self, batch: Batch, swept: Placed, clean: Sequence[Entry], bases: Sequence[Entry], room: int
+    ) -> None:
         limit = room if self.keeps_cells else 2 * self.runner.budget.tokens
         pending: list[Entry] = []
+        helpers: list[Run] = []
         size = 0
-        for entry in self._cells(batch, swept, clean, bases):
-            needed = entry.run.size + self._later_slots(entry.trial)
+        for entry, helper in self._cells(batch, swept, clean, bases):
+            needed = self._cell_slots(entry.trial, entry.run.size)
             if pending and size + needed > limit:
-                self._read_cells(batch, pending)
-                pending, size = [], 0
+                self._read_cells(batch, pending, helpers)
+                pending, helpers, size = [], [], 0
             pending.append(entry)
+            helpers += [helper] if helper else []
             size += needed
         if pending:
-            self._read_cells(batch, pending)
+            self._read_cells(batch, pending, helpers)
 
-    def _read_cells(self, batch: Batch, entries: Sequence[Entry]) -> None:
+    def _read_cells(self, batch: Batch, entries: Sequence[Entry], helpers: Sequence[Run]) -> None:
         with batch.engine.forgetting():
+            if helpers:
+                far_enough = Capture([max(self.helper_sites)], [NO_TOKENS] * len(helpers))
+                batch.run(helpers, [far_enough], keep=True, sites=self.helper_sites)
             self.reader.read(batch, entries, self.keeps_cells)
             if self.decoding:
                 self.decoding.finish(self.reader, batch, entries)
 
-    def _cells(self, batch: Batch, swept: Placed, clean: Sequence[Entry], bases: Sequence[Entry]) -> Iterator[Entry]:
-        """Long runs come layer by layer, so that a pass is full throughout; short ones by trial, to share keys."""
+    def _cells(
+        self, batch: Batch, swept: Placed, clean: Sequence[Entry], bases: Sequence[Entry]
+    ) -> Iterator[tuple[Entry, Run | None]]:
+        """Each cell's entry, and its helper run.
+
+        Long runs come layer by layer, so that a pass is full throughout; short ones by trial, to share keys.
+        """
+        chosen = np.ones(swept.shape, bool) if swept.chosen is None else swept.chosen
+        has_cells = chosen.any((0, *range(2, chosen.ndim)))
         long: list[tuple[Cell, int, Run]] = []
         short: list[tuple[Cell, int, Run]] = []
         for entry, base in zip(clean, bases):
-            for column in np.flatnonzero(swept.present[entry.trial.number]).tolist():
+            for column in np.flatnonzero(swept.present[entry.trial.number] & has_cells).tolist():
                 cell = swept.cell(entry.trial, swept.positions[column], entry.run, batch.unedited)
                 is_long = len(entry.trial.tokens) - cell.tokens[0] > SHORT_RUN
                 (long if is_long else short).append((cell, column, base.run))
-        rows, variants = range(len(swept.layers)), list(np.ndindex(*swept.variants))
+        rows = range(len(swept.layers))
         lowest = min(rows, key=lambda row: min(swept.layers[row]))
+        places = cache(lambda row, column: np.argwhere(chosen[row, column]).tolist())
         for (first, column, base), row in [*((each, row) for row, each in product(rows, long)), *product(short, rows)]:
             trial = first.trial
-            for variant in variants:
-                cell = first._replace(sites=swept.layers[row], variant=variant)
-                yield Entry(
-                    "", (trial.number, row, column, *variant), trial, base.edited(swept.intervention.edits(cell))
-                )
+            for unit, *variant in places(row, column):
+                cell, at = swept.moved(first, row, unit, tuple(variant)), (trial.number, row, column, unit, *variant)
+                if self.helper_sites and (before := swept.intervention.helper_edits(cell)):
+                    cell = cell._replace(helper=base.edited(before))
+                if edits := swept.intervention.edits(cell):
+                    yield Entry("", at, trial, base.edited(edits)), cell.helper
+                else:
+                    self.unchanged.append(at)
             if row == lowest:
-                assert cell.clean is not None
-                yield Entry("null_", (trial.number, column), trial, cell.clean.edited([self._null(cell)]))
+                assert first.clean is not None
+                null = self._null(first._replace(sites=swept.layers[row], columns=None))
+                yield Entry("null_", (trial.number, column), trial, first.clean.edited([null])), None
 
     def _null(self, cell: Cell) -> Edit:
         """An edit of no real size, where the cell's own begins. Adding zero would not do: it rounds nothing anew."""
@@ -171,6 +217,12 @@ class Passes:
         site = min(cell.sites).stream
         assert site is not None
         return cell.edit(site, Op(_nudge, shares))
+
+
+def _joins(swept: Placed) -> set[Site]:
+    """Where cells take up their base's stream. Inside blocks, a cell may have no head at its first layers."""
+    sites = swept.sites if swept.sites[0].part.is_inner else [min(group) for group in swept.layers]
+    return {site.stream for site in sites if site.stream}
 
 
 def _nudge(values: Tensor, shares: Tensor) -> Tensor:

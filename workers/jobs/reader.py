@@ -17,7 +17,7 @@ from streambank.workers.jobs.readouts import PreparedReadout, Read, Rows
 from streambank.workers.model.devices import upload
 from streambank.workers.model.sites import Site
 
-CLEAN = "clean_"
+CLEAN, CORRUPT = "clean_", "corrupt_"
 QUEUED_VALUES = 1 << 26  # of outputs that wait to be unembedded: 12,000 rows at Gemma 3 27B's width
 
 
@@ -193,10 +193,20 @@ class Reader:
                 variables = readout.reduce(entries[members[0]].trial, measured[starts[members, None] + rows])
                 index = tuple(zip(*(entries[i].at for i in members)))
                 for name, values in variables.items():
-                    if prefix + name not in self.found:
-                        fill = np.nan if values.dtype.kind == "f" else -1
-                        self.found[prefix + name] = np.full(self.shapes[prefix] + values.shape[1:], fill, values.dtype)
-                    self.found[prefix + name][index] = values
+                    self.variable(prefix, name, values)[index] = values
+
+    def variable(self, prefix: str, name: str, like: np.ndarray) -> np.ndarray:
+        """One of `found`, made blank if it is new. `like` has some of its values, by run."""
+        if prefix + name not in self.found:
+            fill = np.nan if like.dtype.kind == "f" else -1
+            self.found[prefix + name] = np.full(self.shapes[prefix] + like.shape[1:], fill, like.dtype)
+        return self.found[prefix + name]
+
+    def copy(self, prefix: str, cells: tuple[np.ndarray, ...]) -> None:
+        """Give these cells the variables that their trials have in another kind of pass."""
+        for name, values in list(self.found.items()):
+            if name.startswith(prefix):
+                self.variable("", name.removeprefix(prefix), values)[cells] = values[cells[0]]
 
 
 def require_finite(values: np.ndarray, runner: Runner) -> None:

@@ -35,6 +35,10 @@ class Apply(Intervention):
         self.version = self.version or f"unknown {secrets.token_hex(4)}; to resume, give sb.Apply a version="
         return About({"function": str(self.version)})
 
+    @property
+    def is_elementwise(self) -> bool:
+        return False
+
     def edits(self, cell: Cell) -> list[Edit]:
         return [cell.edit(site, Op(self._checked, tokenwise=False)) for site in cell.sites]
 

@@ -8,17 +8,19 @@ a store may be resumed. So `prepare` drops what the workers don't need.
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from streambank.errors import StreambankError, listing
-from streambank.interventions.grid import Grid, Layer, Layers, LayersLike, Positions, PositionsLike, as_list
+from streambank.interventions.grid import Asked, Grid, Layer, Positions, as_list
 from streambank.interventions.registry import InStudyFiles
 from streambank.interventions.scope import Scope
+from streambank.interventions.units import UnitsLike
 from streambank.store.fingerprints import fingerprint
 from streambank.store.store import ShardWriter
 from streambank.workers.jobs.cells import Placed, PreparedIntervention
+from streambank.workers.model.sites import Part
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,12 +45,21 @@ class About:
     present: np.ndarray | bool = True  # by trial and position: whether it has all that it needs, besides their tokens
     overlap: np.ndarray | bool | None = False  # by trial: whether it helped to build the edit; None if unknown
     reads: Sequence[ShardWriter] = ()  # stores that the workers must see
+    ends_at_prompt: bool = False  # it has no meaning for a readout of later tokens
 
 
 class Intervention(PreparedIntervention, InStudyFiles):
-    def grid(self, scope: Scope, layers: LayersLike, positions: PositionsLike, during_generation: bool) -> Grid:
+    is_estimable: ClassVar[bool] = True  # from the gradient at the site that it edits
+
+    def grid(self, scope: Scope, asked: Asked) -> Grid:
         """Its cells, from what the caller asked for."""
-        return Grid(Layers.parse(layers, scope.spec), Positions.parse(positions, scope.layout), during_generation)
+        if asked.part == Part.PATTERN:
+            raise StreambankError(
+                "Attention weights can be read, and cut with sb.Knockout. To change them otherwise, edit the site "
+                "'queries' or 'keys'."
+            )
+        asked = asked.in_one_cell(scope.spec) if asked.is_fixed else asked
+        return Grid.parse(asked, Positions.parse(asked.positions, scope.layout), scope.spec)
 
     def prepare(self, scope: Scope, grid: Grid) -> About:
         """Check itself, and set what `edits` needs. It is called on a copy."""
@@ -59,22 +70,20 @@ class Intervention(PreparedIntervention, InStudyFiles):
         layers: Layer | Iterable[Layer] | None = None,
         positions: str | Iterable[str] | None = None,
         *,
+        site: str | None = None,
+        heads: UnitsLike = None,
+        neurons: UnitsLike = None,
         during_generation: bool = False,
     ) -> "Fixed":
         """This edit, held at these layers (default: every block) and positions (default: the whole prompt).
 
-        Give it to `edits=`. `during_generation` extends it to generated tokens, and to those of a scored choice.
+        Give it to `edits=`. `heads` or `neurons` hold it to some of a `site`. `during_generation` extends it to
+        generated tokens, and to those of a scored choice.
         """
         if isinstance(layers, Mapping) or isinstance(positions, Mapping):
             raise StreambankError("A fixed edit has one cell. Give .at() plain lists of layers and positions.")
         layers, positions = (None if each is None else as_list(each) for each in (layers, positions))
-        return Fixed(self, layers, positions, during_generation)
-
-    def fixed_grid(self, scope: Scope, fixed: "Fixed") -> Grid:
-        """Its one cell as a fixed edit."""
-        layers = range(scope.spec.n_layers) if fixed.layers is None else fixed.layers
-        positions = ["tokens"] if fixed.positions is None else fixed.positions
-        return self.grid(scope, {"fixed": layers}, {"fixed": positions}, fixed.during_generation)
+        return Fixed(self, Asked(layers, positions, during_generation, site, heads, neurons, is_fixed=True))
 
 
 @dataclass(frozen=True)
@@ -82,9 +91,7 @@ class Fixed:
     """An edit that is held in place in every pass."""
 
     intervention: Intervention
-    layers: list[Layer] | None
-    positions: list[str] | None
-    during_generation: bool
+    asked: Asked
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,14 @@ class Planned:
         about, positions = own.prepare(scope, grid), grid.positions
         variants, present = tuple(map(len, about.axes.values())), positions.present() & about.present
         placed = Placed(
-            own, grid.layers.groups, positions.cells, variants, positions.ranges, present, grid.during_generation
+            own,
+            grid.layers.groups,
+            positions.cells,
+            variants,
+            positions.ranges,
+            present,
+            grid.during_generation,
+            grid.units,
         )
         return cls(type(intervention).__name__, grid, about, placed)
 
@@ -112,6 +126,7 @@ class Planned:
             "edit": self.name,
             "layers": [site.label for site in self.grid.layers.sites],
             "positions": list(self.grid.positions.ranges),
+            **self.grid.settings,
             **self.about.settings,
             "during_generation": self.grid.during_generation,
             "hash": fingerprint(self.placed.intervention.for_trials(np.arange(0))),
@@ -127,7 +142,7 @@ def plan_fixed(edits: Fixed | Iterable[Fixed] | None, scope: Scope) -> list[Plan
                 f"`edits` holds a {type(fixed).__name__}. Say where each edit goes, as in "
                 "sb.Project(vector).at(layers=[10], positions='tokens')."
             )
-        planned = Planned.of(fixed.intervention, scope, fixed.intervention.fixed_grid(scope, fixed))
+        planned = Planned.of(fixed.intervention, scope, fixed.intervention.grid(scope, fixed.asked))
         if several := [name for name, labels in planned.about.axes.items() if len(labels) > 1]:
             raise StreambankError(f"A fixed {planned.name} has one {several[0]}, not several. Select one, or sweep it.")
         if len(lacking := scope.trials.trial.values[~planned.placed.present[:, 0]]):

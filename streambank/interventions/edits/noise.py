@@ -31,7 +31,7 @@ class Noise(Intervention):
                 f"Noise has sd={sd!r} and seed={seed!r}. Give one number from 0 up, and a whole number from 0 up."
             )
         self.sd, self.seed = float(sd), int(seed)
-        self.width: int = scope.spec.hidden
+        self.width: int = grid.width
         return About({"sd": self.sd, "seed": self.seed})
 
     def op(self, trial: Trial, number: int, width: int) -> Op:

@@ -23,16 +23,20 @@ class Project(Intervention):
         return cls(study.vectors(vectors))
 
     def prepare(self, scope: Scope, grid: Grid) -> About:
-        vectors = Vectors(self.vectors, scope.spec.hidden)
+        vectors = Vectors(self.vectors, grid.shape)
         scope.admit(vectors.model_ids, "The vectors")
         self.subspaces, self.vectors = vectors.subspaces(grid), None
         axis, controls = vectors.axis() if vectors.has_controls else ({}, {})
         return About({"vectors": vectors.fingerprint}, axis, controls, overlap=vectors.overlap(scope.trials))
 
+    @property
+    def is_elementwise(self) -> bool:
+        return False
+
     def edits(self, cell: Cell) -> list[Edit]:
         (which,) = cell.variant or (0,)
         return [
-            cell.edit(site, Op(self.subspaces.at(site, cell, piece)[which].remove), piece)
+            cell.edit(site, Op(self.subspaces.at(site, cell, piece)[which].within(cell, site).remove), piece)
             for site in cell.sites
             for piece in cell.pieces
         ]

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from streambank.errors import StreambankError
-from streambank.interventions.donor_values import DonorValues
+from streambank.interventions.donor_values import DonorValues, require_same_site
 from streambank.interventions.donors import match_donors
 from streambank.interventions.edits.base import About, Intervention, put, require_prompt_only
 from streambank.interventions.grid import Grid
@@ -76,7 +76,7 @@ class Replace(Intervention):
             else self._prepare_means(scope, grid)
         )
         if self.along is not None:
-            along = Vectors(self.along, scope.spec.hidden)
+            along = Vectors(self.along, grid.shape)
             scope.admit(along.model_ids, "The vectors")
             self.subspaces, built = along.subspaces(grid), along.overlap(scope.trials)
             axis, controls = along.axis() if along.has_controls else ({}, {})
@@ -91,7 +91,8 @@ class Replace(Intervention):
         return about
 
     def _prepare_means(self, scope: Scope, grid: Grid) -> About:
-        means = Vectors(self.source, scope.spec.hidden)
+        require_same_site(self.source, grid)
+        means = Vectors(self.source, grid.shape)
         if "vector" in means.array.dims:
             raise StreambankError("Replace puts one vector at each site. Select one with .sel(vector=...).")
         scope.admit(means.model_ids, "The vectors")
@@ -111,11 +112,17 @@ class Replace(Intervention):
     def sources(self, trial: Trial) -> Sequence[np.ndarray]:
         return self.donor_values.sources(trial) if self.donor_values else ()
 
+    @property
+    def is_elementwise(self) -> bool:
+        return self.subspaces is None
+
     def edits(self, cell: Cell) -> list[Edit]:
+        if self.donor_values:
+            cell = self.donor_values.where_changed(cell)
         (which,), found = cell.variant or (0,), []
         for site in cell.sites:
             for piece in cell.pieces:
-                function = self.subspaces.at(site, cell, piece)[which].put if self.subspaces else put
+                function = self.subspaces.at(site, cell, piece)[which].within(cell, site).put if self.subspaces else put
                 if self.means:
                     op = Op(function, Repeated(self.means.at(site, cell, piece)))
                 else:

@@ -19,7 +19,7 @@ from streambank.interventions.registry import Study
 from streambank.interventions.scope import Scope
 from streambank.store.fingerprints import fingerprint
 from streambank.workers.engine.runs import Borrowed, Edit, Op, Reached
-from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.jobs.cells import Cell, Placed
 
 if TYPE_CHECKING:
     from torch import nn
@@ -111,7 +111,8 @@ class Restore(Intervention):
         enough = counts >= min(self.min_trials, len(self.spans))
         return np.vstack([(sums / counts[:, None])[enough], sums.sum(0) / len(ids)]).astype(np.float32)
 
-    def corruption(self, trial: Trial) -> Sequence[Edit]:
+    def corruption(self, cell: Cell) -> Sequence[Edit]:
+        trial = cell.trial
         tokens = np.arange(*(each[trial.number] for each in self.ranges))
         if isinstance(self.noise, Noise):
             widths = enumerate(self.widths.items())

@@ -8,7 +8,7 @@ import numpy as np
 
 from streambank.errors import StreambankError
 from streambank.interventions.edits.base import About, Intervention, add
-from streambank.interventions.grid import Grid, LayersLike, PositionsLike, as_list
+from streambank.interventions.grid import Asked, Grid, as_list
 from streambank.interventions.registry import Study, VectorKeys
 from streambank.interventions.scope import Scope
 from streambank.interventions.vectors import Repeated, Vectors, VectorsLike
@@ -37,8 +37,8 @@ class Steer(Intervention):
     ) -> Self:
         return cls(study.vectors(vectors), strength, during_generation)
 
-    def grid(self, scope: Scope, layers: LayersLike, positions: PositionsLike, during_generation: bool) -> Grid:
-        return super().grid(scope, layers, positions, during_generation or self.during_generation)
+    def grid(self, scope: Scope, asked: Asked) -> Grid:
+        return super().grid(scope, asked._replace(during_generation=asked.during_generation or self.during_generation))
 
     def prepare(self, scope: Scope, grid: Grid) -> About:
         self.strengths = [float(each) for each in as_list(self.strength)]
@@ -48,7 +48,7 @@ class Steer(Intervention):
             or len(set(self.strengths)) < len(self.strengths)
         ):
             raise StreambankError(f"strength is {self.strength!r}. Give a number, or a list of distinct numbers.")
-        vectors = Vectors(self.vectors, scope.spec.hidden)
+        vectors = Vectors(self.vectors, grid.shape)
         scope.admit(vectors.model_ids, "The vectors")
         self.table, self.vectors, self.strength = vectors.table(grid, np.asarray), None, 1.0
         axis, controls = vectors.axis()

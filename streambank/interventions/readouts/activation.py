@@ -14,6 +14,7 @@ from streambank.interventions.scope import Scope
 from streambank.interventions.vectors import Vectors, VectorsLike
 from streambank.workers.jobs.cells import Trial
 from streambank.workers.jobs.readouts import Read, Rows
+from streambank.workers.model.sites import Part
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,12 +25,13 @@ class Activation(Measure):
     """The stream at one layer and position, after any edit there: its mean, if the position is a span.
 
     `along` a vector, it is the component in that direction. On a probe it is the probe's output, a value or log-odds,
-    and the site defaults to the probe's own.
+    and the layer and position default to the probe's own. `of` names another site than the stream.
     """
 
     layer: int | str | None = None
     position: str | None = None
     along: VectorsLike = None
+    of: str = "resid"
 
     per_trial = ("ranges",)
 
@@ -47,9 +49,12 @@ class Activation(Measure):
         position = probe.position if probe and self.position is None else self.position
         if layer is None or position is None or self.along is None:
             raise StreambankError("Give Activation a layer, a position, and a vector or a probe to read it `along`.")
-        vectors = Vectors(self.along, scope.spec.hidden)
+        self.site = scope.spec.site(layer, Part.named(self.of))
+        if self.site.part == Part.PATTERN:
+            raise StreambankError("Activation can't read attention weights. Extract them with sites=['pattern'].")
+        vectors = Vectors(self.along, scope.spec.shape(self.site.part, [self.site.layer]))
         scope.admit(vectors.model_ids, "The vectors")
-        self.site, self.ranges = scope.spec.site(layer), scope.layout.locate(position)
+        self.ranges = scope.layout.locate(position)
         found = vectors.at(self.site, [position])
         if len(found) > 1 or not found.any():
             raise StreambankError(
