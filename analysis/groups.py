@@ -14,6 +14,7 @@ from streambank.errors import StreambankError, listing
 
 Names = str | Sequence[str] | None
 FEWEST_LEVELS = 10  # a text with fewer variants than this is a condition of the experiment, and not a sample
+FEWEST_PROMPTS = 5  # whose samples are groups: these fill the default folds, and fewer are conditions
 # A span that comes after one that varies makes families only if its repeats are by design: short texts, and a few
 # long ones, repeat by chance.
 LEAST_REPEATED, LEAST_TOKENS = 0.9, 4
@@ -82,6 +83,11 @@ def family_keys(parts: Sequence[xr.Dataset]) -> np.ndarray | None:
         repeated = (class_sizes(span.content) > class_sizes(prompts)) & ~is_common(span.content, prompts)
         if repeated.mean() >= LEAST_REPEATED and np.median(span.length) >= LEAST_TOKENS:
             candidates.append(np.where(repeated, span.content, prompts))
+    if "completion" in names:  # samples are variants of their prompt, however many it has
+        starts = (by_trial(part, "span_start")[:, [list(part.span.values).index("completion")]] for part in parts)
+        asked = np.concatenate([stretch_keys(part, 0 * start, start)[:, 0] for part, start in zip(parts, starts)])
+        if len(pd.unique(asked)) >= FEWEST_PROMPTS:
+            candidates.append(np.where(asked == NO_KEY, prompts, asked))
     return min(candidates, key=lambda each: len(pd.unique(each)))
 
 

@@ -59,18 +59,29 @@ def measure_names(result: xr.Dataset) -> list[str]:
     ]
 
 
+def _anchor(result: xr.Dataset) -> xr.Variable:
+    """The correct choice, or else the clean pass's top one."""
+    if "correct_choice" in result:
+        return result.correct_choice.variable
+    return result.clean_logits.variable.fillna(0).argmax("choice")
+
+
+def _logit_diff(result: xr.Dataset, prefix: str) -> xr.Variable:
+    logits, count = result[f"{prefix}logits"].variable.astype(float), result.sizes["choice"]
+    own = (logits * (xr.Variable("choice", np.arange(count)) == _anchor(result))).sum("choice", skipna=False)
+    return own - (logits.sum("choice", skipna=False) - own) / max(count - 1, 1)
+
+
 def _choice_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
     logits, count = result[f"{prefix}logits"].variable.astype(float).fillna(0), result.sizes["choice"]
     best, choice = logits.argmax("choice"), xr.Variable("choice", np.arange(count))
     original = result.clean_logits.variable.fillna(0).argmax("choice")
-    anchor = result.correct_choice.variable if "correct_choice" in result else original
-    own = (logits * (choice == anchor)).sum("choice")
     found = {
-        "logit_diff": _Metric(own - (logits.sum("choice") - own) / max(count - 1, 1), Range(), "logit_diff"),
+        "logit_diff": _Metric(_logit_diff(result, prefix), Range(), "logit_diff"),
         "change_rate": _Metric((best != original) * 1.0, RATE, "change_rate", is_level=False),
     }
     if "correct_choice" in result and count > 1:
-        found["accuracy"] = _Metric((best == anchor) * 1.0, RATE, "accuracy")
+        found["accuracy"] = _Metric((best == _anchor(result)) * 1.0, RATE, "accuracy")
     if "value" in result.coords:
         values, odds = result.value.variable, np.exp(logits - logits.max("choice"))
         low, high = float(values.min()), float(values.max())
@@ -84,7 +95,7 @@ def _choice_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
 def _pass_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
     """Each metric of the edited (""), null, clean or corrupt pass. NaN where it was not run, or does not count."""
     top = result[f"{prefix}top_token"].variable
-    changed = (top != result.clean_top_token.variable) * 1.0
+    changed = ((top != result.clean_top_token.variable) * 1.0).where(top >= 0)
     found = {"top_token_change_rate": _Metric(changed, RATE, "top_token_change_rate", is_level=False)}
     if f"{prefix}logits" in result:
         found |= _choice_metrics(result, prefix)
@@ -94,7 +105,8 @@ def _pass_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
             found[name] = _Metric(values, _OWN_MEASURES.get(name, Range()), f"mean_{name}")
     if "number" in found:
         found["unparsed_rate"] = _Metric(found["number"].values.isnull() * 1.0, RATE, "unparsed_rate", is_level=False)
-    counts = (top >= 0) & _counted(result)
+    is_estimate = ~result.exact.variable if not prefix and "exact" in result.data_vars else False  # has no top token
+    counts = ((top >= 0) | is_estimate) & _counted(result)
     return {
         name: metric._replace(values=metric.values.where(counts).transpose(*counts.dims))
         for name, metric in found.items()
@@ -106,7 +118,7 @@ def _inputs(result: xr.Dataset) -> xr.Dataset:
         raise StreambankError("Expected the result of sb.sweep, with its trials.")
     refuse_selection_by_flags(result)
     names = [prefix + name for name in ("top_token", "logits", *measure_names(result)) for prefix in PASSES]
-    return result[[name for name in names if name in result]]
+    return result[[name for name in (*names, "exact") if name in result.data_vars]]
 
 
 def _counted(result: xr.Dataset) -> xr.Variable:
@@ -121,7 +133,18 @@ def trial_metrics(result: xr.Dataset) -> xr.Dataset:
     edited, clean = _pass_metrics(result, ""), _pass_metrics(result, "clean_")
     found = {metric.label: metric.values for metric in edited.values()}
     found |= {f"{name}_change": each.values - clean[name].values for name, each in edited.items() if each.is_level}
+    found |= {"exact": result.exact.variable} if "exact" in result.data_vars else {}
     return xr.Dataset(found, result.top_token.coords)
+
+
+def leading_effect(result: xr.Dataset) -> xr.Variable:
+    """Each cell's mean effect on `logit_diff`, or else on the first measure, from the pass that it builds on."""
+    name = "logit_diff" if "logits" in result else measure_names(result)[0]
+    edited, before = (
+        _logit_diff(result, prefix) if "logits" in result else result[prefix + name].variable
+        for prefix in ("", "corrupt_" if "corrupt_top_token" in result else "clean_")
+    )
+    return _mean((edited - before).where(_counted(result)))
 
 
 def _mean(values: xr.Variable) -> xr.Variable:
@@ -147,7 +170,7 @@ def _recovery(
     gained, lost = edited.values - corrupt, clean - corrupt
     gained, lost = gained.where(lost.notnull()), lost.set_dims(gained.sizes).where(gained.notnull())
     gap = _mean(lost)
-    gap = gap.where(abs(gap) > np.maximum(floor, ROUNDING))  # no recovery is defined if nothing was lost
+    gap = gap.where(abs(gap) > np.fmax(floor, ROUNDING))  # no recovery is defined if nothing was lost
     share = _mean(gained) / gap
     linearised = (100 * (share + (gained - share * lost) / gap)).transpose("trial", *gap.dims)
     limits = Range(jump=100 * edited.limits.jump / abs(gap.values))
@@ -210,5 +233,6 @@ def metrics(result: xr.Dataset) -> xr.Dataset:
     if controls.control_dim(inputs):
         for name in [name for name in found if f"{name}_se" in found]:
             found |= controls.against_controls(name, found[name], inputs.control.variable)
+    found |= {"exact": inputs.exact.variable} if "exact" in inputs.data_vars else {}
     coords = {name: coord for name, coord in inputs.top_token.coords.items() if "trial" not in coord.dims}
     return xr.Dataset(found, coords, result.attrs)

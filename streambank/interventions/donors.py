@@ -30,11 +30,13 @@ def match_donors(
     recipients, pool, spans = with_trial_dim(recipients), with_trial_dim(pool), as_list(spans)
     pool = pool.isel(trial=complete_trials(pool)) if "token_index" in pool else pool
     layouts = Layout.of(recipients), Layout.of(pool)
-    if unknown := [span for span in spans if any(span not in layout.spans for layout in layouts)]:
+    if unknown := [span for span in spans if any(layout.span(span) is None for layout in layouts)]:
         raise StreambankError(
             f"There is no span {listing(unknown)} to match on. Give spans= from: {listing(layouts[0].spans)}."
         )
-    ours, theirs = (np.stack([each.spans[span][1] - each.spans[span][0] for span in spans], 1) for each in layouts)
+    ours, theirs = (
+        np.stack([stop - start for start, stop in filter(None, map(each.span, spans))], 1) for each in layouts
+    )
     edges = np.quantile(np.vstack([ours, theirs]), np.arange(1, bins) / bins, axis=0)
     our_bins, their_bins = ((lengths[:, None] > edges).sum(1) for lengths in (ours, theirs))
     random, chosen = np.random.default_rng(seed), []

@@ -32,6 +32,7 @@ class Work:
     decoding: Decoding | None
     fixed: Sequence[Placed]
     swept: Placed | None
+    gradient_steps: int | None = None  # if the cells are to be estimated
 
     @classmethod
     def of(
@@ -69,7 +70,7 @@ class Work:
             [each.for_trials(rows) for each in self.fixed],
         )
         swept = self.swept and self.swept.for_positions(positions).for_trials(rows)
-        return SweepJob(trials, readouts, self.decoding, fixed, swept)
+        return SweepJob(trials, readouts, self.decoding, fixed, swept, self.gradient_steps)
 
 
 def choice_variables(choices: Choices | None) -> Variables:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any, Unpack
 
 import numpy as np
@@ -16,8 +17,9 @@ from streambank.inputs.prompts import Prompting
 from streambank.inputs.tokenizer import Tokenizer, tokenizer_for
 from streambank.inputs.trials import carried, is_generation, trials_of
 from streambank.interventions.completions import Completions, sampling_of
-from streambank.interventions.edits.base import Fixed, Intervention, Planned, plan_fixed
+from streambank.interventions.edits.base import Fixed, Intervention, Planned, plan_fixed, require_own_seeds
 from streambank.interventions.grid import Asked, LayersLike, PositionsLike
+from streambank.interventions.methods import Method
 from streambank.interventions.plans import Variables, Work, choice_variables, results_of, shared_attrs
 from streambank.interventions.readouts.base import Measure, prepare_measures
 from streambank.interventions.readouts.choices import Coords, ReadoutLike, ValuesLike, prepare_choices
@@ -54,6 +56,9 @@ def sweep(
     whole: bool = False,
     measure: Mapping[str, Measure] | None = None,
     groups: Names = None,
+    method: str = "exact",
+    steps: int = 0,
+    top: int = 20,
     generate: int = 0,
     stop: str | Sequence[str] | None = None,
     temperature: float | None = None,
@@ -72,6 +77,9 @@ def sweep(
     pass, the clean one too. `readout` has the choices to score, `measure` other readouts, and `generate` continues for
     that many tokens. `groups` names trials that count as one in errors. With `out`, results are stored as they finish,
     and the same call resumes. `dry_run=True` checks everything and gives the cost in `attrs`.
+
+    `site` is where in a block the edit is made, and `heads` or `neurons` are its cells there. `method="gradient"`
+    estimates every cell, with `steps` of integration; `"screen"` then runs enough exactly to find the `top` largest.
     """
     placement, sampling = Placement.of(options), sampling_of(temperature, top_p, samples, seed)
     if not isinstance(edit, Intervention):
@@ -86,25 +94,31 @@ def sweep(
     present = swept.placed.present
     if not (present.any() if swept.grid.positions.is_each else present.all(1).any()):
         raise StreambankError("No trial has all of these positions, so they can't be compared. Sweep fewer at a time.")
+    require_own_seeds([*fixed, swept])
     choices, coords = prepare_choices(scope, readout, whole, values, correct)
     measures = prepare_measures(measure, scope)
     completions = Completions(scope.spec, scope.tokenizer, generate, stop, sampling) if generate else None
     work = Work.of(scope, samples, [choices, *measures], completions.decoding if completions else None, fixed, swept)
+    how = Method(method, steps, top, seed)
+    how.check(edit, work.readouts, bool(generate))
+    work = how.first_work(work)
     if swept.about.ends_at_prompt and work.later_tokens().any():
         raise StreambankError(
             f"This {swept.name} ends at the next token's logits. Leave `generate` out, and use choices of one token."
         )
-    table = _table(scope, swept, coords | ({"step": np.arange(generate)} if generate else {}), measures)
+    table = _table(scope, swept, fixed, coords | ({"step": np.arange(generate)} if generate else {}), measures)
     settings = _settings(table, swept, completions) | {"measure": list(measure or ()) or None}
-    settings |= {"groups": None if groups is None else as_names(groups), "correct": correct}
+    settings |= {"groups": None if groups is None else as_names(groups), "correct": correct, **how.attrs}
     table = table.assign_coords(group_id=("trial", group_ids(scope.trials, groups)))
-    table = table.assign_attrs(shared_attrs(scope, fixed, choices))
+    table = table.assign_attrs(shared_attrs(scope, fixed, choices) | dict(how.attrs))
+    if how.attrs and "exact" in table.coords:
+        table = table.rename(exact="input_exact")
     if samples > 1:
         table = table.isel(trial=work.rows).assign_coords(sample=("trial", np.arange(len(work.rows)) % samples))
     read: Variables = choice_variables(choices) | {each.name: ([], "float32") for each in measures}
     variables = _variables(swept, read | ({"generated": (["step"], "int32")} if generate else {}))
-    jobs = SweepJobs(work, swept, scope.spec.n_layers)
     values_per_trial = sum(math.prod(table.sizes[dim] for dim in dims[1:]) for dims, _ in variables.values())
+    jobs = SweepJobs(work, swept.grid, scope.spec.n_layers, values_per_trial)
     if dry_run:
         size = 4 * values_per_trial * len(work.rows)
         return table.assign_attrs(passes=jobs.passes, tokens=jobs.cost, estimated_bytes=size)
@@ -113,9 +127,8 @@ def sweep(
         texts = _read_generated(result, completions) if completions else {}
         return metrics(result.assign(texts)).assign(texts)
 
-    block = jobs.block(values_per_trial)
-    results = results_of("sweep", scope, settings, table, variables, block, work, [*fixed, swept])
-    result = results.compute(jobs.at, placement, out, "tokens", model=scope.spec, summary=summary)
+    results = results_of("sweep", scope, settings, table, variables, jobs.block, work, [*fixed, swept])
+    result = how.compute(results, jobs, placement, out, scope.spec, summary)
     if choices and (share := float(result.clean_choice_prob.mean())) < LITTLE_PROBABILITY:
         log.info("Only %.2g%% of the clean pass's probability falls on the choices.", 100 * share)
     return result
@@ -150,9 +163,12 @@ def _model_and_trials(
     return spec, tokenizer, trials
 
 
-def _table(scope: Scope, swept: Planned, read: Coords, measures: Sequence[Measure]) -> xr.Dataset:
+def _table(
+    scope: Scope, swept: Planned, fixed: Sequence[Planned], read: Coords, measures: Sequence[Measure]
+) -> xr.Dataset:
     about, count, names = swept.about, scope.trials.sizes["trial"], [each.name for each in measures]
-    overlap = np.zeros(count, bool) | (False if about.overlap is None else about.overlap)
+    known = [each.about.overlap for each in (*fixed, swept) if each.about.overlap is not None]
+    overlap = reduce(np.logical_or, known, np.zeros(count, bool))
     if overlap.any():
         log.warning(
             "%d of the swept trials also built the edit's vectors or means; `overlap` marks them.", overlap.sum()
@@ -166,7 +182,11 @@ def _table(scope: Scope, swept: Planned, read: Coords, measures: Sequence[Measur
         **about.coords,
         "overlap": ("trial", overlap),
     }
-    attrs = {"edit": swept.name, "overlap": "unknown" if about.overlap is None else int(overlap.sum()), **about.attrs}
+    attrs = {
+        "edit": swept.name,
+        "overlap": "unknown" if len(known) <= len(fixed) else int(overlap.sum()),
+        **about.attrs,
+    }
     attrs |= {"site": swept.grid.part.label} if swept.grid.settings else {}
     return xr.Dataset(coords=coords, attrs=model_attrs(scope.spec) | attrs)
 

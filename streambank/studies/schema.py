@@ -133,6 +133,9 @@ class Sweep(OneEdit):
     whole: bool = False
     measure: dict[str, OneMeasure] = {}
     groups: Names = None
+    method: str = "exact"
+    steps: int = 0
+    top: int = 20
     generate: int = 0
     stop: Names = None
     temperature: float | None = None

@@ -64,3 +64,9 @@ def test_a_generation_is_rows_with_its_exact_ids(model, tmp_path):
 def test_senseless_sampling_is_refused(model, options):
     with pytest.raises(sb.StreambankError, match=next(iter(options))):
         sb.generate(model, ["red"], **options)
+
+
+def test_the_samples_of_a_prompt_are_one_group_however_few_the_prompts(model):
+    traces = sb.generate(model, tiny.make_rows(6), template=tiny.TEMPLATE, samples=20, max_new_tokens=3)
+    planned = sb.sweep(traces, sb.Noise(1), readout=tiny.CHOICES, dry_run=True)
+    assert planned.group_id.values.tolist() == np.repeat(range(6), 20).tolist()

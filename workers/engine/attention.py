@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from streambank.errors import StreambankError
 from streambank.workers.engine.bundles import Bundle, bundle_runs, group_bundles
-from streambank.workers.engine.eager import eager_attention
+from streambank.workers.engine.eager import STARVED, eager_attention
 from streambank.workers.engine.runs import Edit, Run
 from streambank.workers.model.devices import upload
 from streambank.workers.model.widening import is_emulated
@@ -25,7 +25,6 @@ FOLD_QUERIES = 256  # up to here, reading each key once is worth a mask that is 
 KEY_STEP = 16  # CPU kernels are up to half as fast on other numbers of keys, and CUDA's copy such a mask to align it
 # Up to these numbers of keys, two matrix products beat a CPU's fused kernel, which has no fast bfloat16 path.
 PRODUCT_KEYS = {torch.bfloat16: 1024, torch.float16: 48, torch.float32: 48}
-STARVED = "This knockout leaves a token with nothing to attend to. Narrow `key`."
 _FILLER = np.iinfo(np.int32).max
 
 

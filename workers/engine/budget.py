@@ -23,6 +23,7 @@ GPU_SHARE = 1 / 3  # of free memory, for what lasts beyond one layer; the rest i
 CPU_SHARE, CPU_BYTES = 1 / 8, 5 << 27  # other workers share a machine's memory, and a larger bank is no faster
 MASK_SHARE = 1 / 5  # of that budget, for a pass's attention masks; the rest is for the bank
 CPU_LOGITS = 1 << 24  # unembedded at once: more would leave the cache
+GRAPH_WIDTHS, GRAPH_PATTERNS = 30, 4  # of the stream and of attention, that a block keeps for a backward pass
 LOGIT_BYTES = 12  # for one logit while it is read: its own dtype, float32, and a temporary
 
 
@@ -51,6 +52,13 @@ class Budget:
             per_token[self.devices[site.layer]] += self.width(site) * self.itemsize
         room = min(size / max(per_token[device], 1) for device, size in self.bytes.items())
         return int(room * (1 - MASK_SHARE) * self.scale)
+
+    def gradient_tokens(self, length: int) -> int:
+        """In one differentiated pass of prompts this long, whose graph holds all layers' temporaries."""
+        per_layer = GRAPH_WIDTHS * self.width(Site(0)) * self.itemsize + GRAPH_PATTERNS * self.heads * length * 4
+        layers = Counter(self.devices)
+        room = min(2 * self.bytes[device] / (count * per_layer) for device, count in layers.items())
+        return min(self.tokens, int(room * self.scale))
 
     def slots_of_logits(self, sites: Collection[Site]) -> int:
         """How many tokens of the bank it costs to keep one row of float32 logits."""

@@ -1,23 +1,31 @@
-"""The inside of a block in a plain pass: hooks on its modules, and the model's own eager attention laid open."""
+"""The sites of a plain pass: hooks on the model's modules, and its own eager attention laid open."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from streambank.workers.model.modules import attention_by, attributes
-from streambank.workers.model.sites import Part, Site
+from streambank.errors import StreambankError
+from streambank.workers.engine.runs import Edit
+from streambank.workers.model.devices import upload
+from streambank.workers.model.modules import BlockOutput, attention_by, attributes, hidden_of, token_tables, with_hidden
+from streambank.workers.model.sites import EMBED, Part, Site
 from streambank.workers.model.sublayers import Visit, require_attention_interface, require_sums, tap
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Masking = Callable[[int, Tensor], Tensor]  # gives a layer's additive mask (prompt, head or 1, query, key) from its own
+Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
+STARVED = "This knockout leaves a token with nothing to attend to. Narrow `key`."
 _attend: ContextVar[Callable[..., tuple[Tensor, Tensor]]] = ContextVar("streambank_eager")
 AttentionInterface.register("streambank_eager", lambda *args, **options: _attend.get()(*args, **options))
 AttentionMaskInterface.register("streambank_eager", eager_mask)
@@ -32,6 +40,37 @@ def visit_heads(visit: Visit, site: Site, values: Tensor) -> Tensor:
     """Visit values that are (prompt, head, token, width)."""
     by_token = values.transpose(1, 2)
     return visit(site, by_token.flatten(2).flatten(0, 1)).reshape(by_token.shape).transpose(1, 2)
+
+
+def cut_mask(edits: Sequence[Edit], queries: np.ndarray, heads: int, layer: int, mask: Tensor) -> Tensor:
+    """One prompt's mask at a layer, less the edges that these edits remove."""
+    keys = np.arange(-mask.shape[-1], 0) + queries[-1] + 1  # a sliding window's cache has only the last ones
+    least = torch.finfo(mask.dtype).min
+    for edit in edits:
+        if edit.site.layer == layer:
+            mask = torch.where(upload(edit.blocks_by_head(queries, keys, heads), mask.device), least, mask)
+            if bool((mask <= least).all(-1).any()):
+                raise StreambankError(STARVED)
+    return mask
+
+
+@contextlib.contextmanager
+def streaming(model: "PreTrainedModel", blocks: nn.ModuleList, leave: Visit) -> Iterator[None]:
+    """Pass each table's output and each site of the stream through `leave`, as (prompt, token, width)."""
+
+    def after(site: Site, _: nn.Module, __: object, given: BlockOutput) -> BlockOutput:
+        return with_hidden(given, leave(site, hidden_of(given)))
+
+    def before(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Arguments:
+        if args:
+            return (leave(EMBED, args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": leave(EMBED, kwargs["hidden_states"])}
+
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(blocks[0].register_forward_pre_hook(before, with_kwargs=True))
+        for site, module in [*token_tables(model).items(), *((Site(i), block) for i, block in enumerate(blocks))]:
+            hooks.enter_context(module.register_forward_hook(partial(after, site)))
+        yield
 
 
 @contextlib.contextmanager

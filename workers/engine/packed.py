@@ -323,7 +323,7 @@ class _Pass:
             visible = np.ones((self.model.heads, len(tokens), len(seen)), bool)
             for edit in self.editing.cuts.get(run, ()):
                 if edit.site.layer == self.layer:
-                    visible[slice(None) if edit.columns is None else edit.columns] &= ~edit.blocks(tokens, seen)
+                    visible &= ~edit.blocks_by_head(tokens, seen, self.model.heads)
             allowed = rule.allows(tokens[:, None], seen, device) & upload(visible, device)
             mask = torch.where(allowed, 0, torch.finfo(own.dtype).min).to(own.dtype)
             slots = upload(run.slots[seen], device)

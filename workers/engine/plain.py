@@ -10,19 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from streambank.errors import StreambankError, UnsupportedModelError
-from streambank.workers.engine.attention import STARVED, padded_pattern
-from streambank.workers.engine.eager import opened_attention, tapping
+from streambank.errors import UnsupportedModelError
+from streambank.workers.engine.attention import padded_pattern
+from streambank.workers.engine.eager import cut_mask, opened_attention, streaming, tapping
 from streambank.workers.engine.editing import Editing
-from streambank.workers.engine.runs import Borrowed, Capture, Edit, Run
+from streambank.workers.engine.runs import Borrowed, Capture, Run
 from streambank.workers.model.devices import upload
 from streambank.workers.model.modules import (
-    BlockOutput,
     Stop,
     float32_head,
-    hidden_of,
-    token_tables,
-    with_hidden,
 )
 from streambank.workers.model.sites import EMBED, Site
 from streambank.workers.model.widening import widening
@@ -30,7 +26,6 @@ from streambank.workers.model.widening import widening
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the last two in code that ships with a model
 
 
@@ -57,7 +52,7 @@ class PlainEngine:
     name, reuses_bases = "plain", False
 
     def __init__(self, model: "PreTrainedModel", blocks: nn.ModuleList, stepwise: bool = False) -> None:
-        self.model, self.blocks, self.stepwise, self.tables = model, blocks, stepwise, token_tables(model)
+        self.model, self.blocks, self.stepwise = model, blocks, stepwise
         self.device = model.get_input_embeddings().weight.device
         self.kept: dict[Run, _Progress] = {}
 
@@ -122,7 +117,8 @@ class PlainEngine:
         """One call of the model, on the run's tokens up to `stop`. Gives the logits that are wanted among them."""
         start, editing = progress.stop, Editing(self.borrow)
         editing.add(run, run.edits, start, stop, -start)
-        width = self.model.config.get_text_config().hidden_size
+        config = self.model.config.get_text_config()
+        width = config.hidden_size
         last = max(watched) if output is None and not self.stepwise else None
 
         def leave(site: Site, hidden: Tensor) -> Tensor:
@@ -147,22 +143,13 @@ class PlainEngine:
                 raise Stop
             return state
 
-        def after(site: Site, _: nn.Module, __: object, given: BlockOutput) -> BlockOutput:
-            return with_hidden(given, leave(site, hidden_of(given)))
-
-        def before(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Arguments:
-            if args:
-                return (leave(EMBED, args[0]), *args[1:]), kwargs
-            return args, {**kwargs, "hidden_states": leave(EMBED, kwargs["hidden_states"])}
-
         with contextlib.ExitStack() as hooks:
-            sites, cut = {*watched, *editing.sites}, partial(self._cut, editing.cuts[run], np.arange(start, stop))
+            sites, heads = {*watched, *editing.sites}, getattr(config, "num_attention_heads", 1)
+            cut = partial(cut_mask, editing.cuts[run], np.arange(start, stop), heads)
             hooks.enter_context(tapping(self.model, self.blocks, sites, visit))
             hooks.enter_context(opened_attention(self.model, self.blocks, sites, visit, cut))
             hooks.enter_context(widening(self.model.dtype, self.device))
-            hooks.enter_context(self.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
-            for site, module in [*self.tables.items(), *((Site(i), block) for i, block in enumerate(self.blocks))]:
-                hooks.enter_context(module.register_forward_hook(partial(after, site)))
+            hooks.enter_context(streaming(self.model, self.blocks, leave))
             rows = hooks.enter_context(self._unembedding(output, start, stop))
             ids = upload(run.tokens[None, start:stop].astype(np.int64), self.device)
             use_cache = self.stepwise and (keep or run.generated > 0)
@@ -186,18 +173,3 @@ class PlainEngine:
             given = rows if self.stepwise else slice(None)
             hooks.enter_context(float32_head(self.model, upload(targets[inside], self.device), given))
             yield given
-
-    def _cut(self, edits: Sequence[Edit], queries: np.ndarray, layer: int, mask: Tensor) -> Tensor:
-        """A layer's mask, less the edges that these edits remove."""
-        keys = np.arange(-mask.shape[-1], 0) + queries[-1] + 1  # a sliding window's cache has only the last ones
-        least = torch.finfo(mask.dtype).min
-        for edit in edits:
-            if edit.site.layer == layer:
-                blocked = edit.blocks(queries, keys)[None]
-                if edit.columns is not None:
-                    heads = np.arange(self.model.config.get_text_config().num_attention_heads)
-                    blocked = blocked & np.isin(heads, edit.columns)[:, None, None]
-                mask = torch.where(upload(blocked, mask.device), least, mask)
-                if bool((mask <= least).all(-1).any()):
-                    raise StreambankError(STARVED)
-        return mask

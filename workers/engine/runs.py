@@ -77,6 +77,11 @@ class Edit(NamedTuple):
             blocked &= ~np.outer(np.isin(queries, self.op.spared_queries), np.isin(keys, self.op.spared_keys))
         return blocked
 
+    def blocks_by_head(self, queries: np.ndarray, keys: np.ndarray, heads: int) -> np.ndarray:
+        """(head, query, key); with one head for all, if it holds in all."""
+        blocked = self.blocks(queries, keys)[None]
+        return blocked if self.columns is None else blocked & np.isin(np.arange(heads), self.columns)[:, None, None]
+
 
 @dataclass(eq=False, slots=True)
 class Run:

@@ -102,6 +102,26 @@ class Results:
             result = self.table.assign({name: (arrays[name].dims, values) for name, values in filled.items()})
             result = result.assign_attrs({name: ", ".join(sorted(values)) for name, values in makers.items()})
             return result.assign(summary(result).data_vars)
+        return self._finished(store, summary)
+
+    def keep(
+        self, compute: Callable[[], xr.Dataset], out: Location | None, summary: Callable[[xr.Dataset], xr.Dataset]
+    ) -> xr.Dataset:
+        """For variables that the driver works out all at once. A finished store spares the call of `compute`."""
+        if out is None:
+            return compute().assign(summary(compute()).data_vars)
+        whole, store = replace(self, block={}), Store.find(out)
+        if store:
+            store.plan.require_same(store.url, self.kind, whole._settings({}))
+        store = store or whole._create(out, whole._arrays(), [{}])
+        if jobs_to_do(store):
+            found, writer = compute(), ShardWriter(store.files, store.plan.salt, whole._arrays())
+            writer.note_maker(found.attrs["engine"], found.attrs["device"])
+            _Blocks(lambda: {name: found[name].values for name in self.variables}, 0, {}, whole._arrays(), writer)()
+        return self._finished(store, summary)
+
+    def _finished(self, store: Store, summary: Callable[[xr.Dataset], xr.Dataset]) -> xr.Dataset:
+        arrays = self._arrays()
         if store.generation == 0:  # the summary goes in before the store is first marked finished
             extra = summary(open_store(store.url, partial=True))
             store.revise(store.plan, extra.drop_vars(list(extra.coords)))

@@ -23,10 +23,16 @@ class SweepJob:
     decoding: Decoding | None
     fixed: Sequence[Placed]
     swept: Placed | None
+    gradient_steps: int | None = None  # if the cells are to be estimated
 
     def __call__(self, runner: "Runner") -> dict[str, np.ndarray]:
+        from streambank.workers.jobs.estimates import Estimates
         from streambank.workers.jobs.passes import Passes
 
-        passes = Passes(runner, self.trials, self.readouts, self.decoding, self.fixed, self.swept)
+        passes: Passes
+        if self.gradient_steps is None:
+            passes = Passes(runner, self.trials, self.readouts, self.decoding, self.fixed, self.swept)
+        else:
+            passes = Estimates(runner, self.trials, self.readouts, self.fixed, self.swept, self.gradient_steps)
         found = passes.run()
         return found if self.swept else {name.removeprefix("clean_"): values for name, values in found.items()}

@@ -1,5 +1,6 @@
 """Whether a loaded model still computes what its checkpoint does; and a hash of it, if it does not."""
 
+import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -141,11 +142,14 @@ def _has_weights(model: "PreTrainedModel", hashes: Mapping[str, str], saved: set
     for key, parameter in model.named_parameters():
         if (_suffix(key), hashes[key]) not in saved:
             unmatched[key.rpartition(".")[0]][key] = parameter.detach()
-    return all(
-        (_suffix(key), _tensor_hash(tensor)) in saved
-        for fused in unmatched.values()
-        for key, tensor in revert_weight_conversion(model, fused).items()
-    )
+    try:
+        return all(
+            (_suffix(key), _tensor_hash(tensor)) in saved
+            for fused in unmatched.values()
+            for key, tensor in revert_weight_conversion(model, fused).items()
+        )
+    except NotImplementedError:  # some conversions, such as torchao's, have no way back
+        return False
 
 
 def _suffix(key: str) -> str:
@@ -200,7 +204,9 @@ def _tensor_hash(tensor: Tensor) -> str:
     if tensor.is_meta:  # offloaded, so its values can't be seen: it matches nothing
         return _THIS_PROCESS
     if hasattr(tensor, "__tensor_flatten__"):  # quantized: a wrapper of several plain tensors
-        return digest([_tensor_hash(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]])
+        names, settings = tensor.__tensor_flatten__()  # which say, for one, whether its inputs are quantized too
+        described = re.sub(r" at 0x\w+", "", repr((type(tensor), settings)))
+        return digest([described, *(_tensor_hash(getattr(tensor, name)) for name in names)])
     data = tensor.data.contiguous().reshape(-1).view(torch.uint8)
     if data.is_cpu:
         return xxhash.xxh3_64_hexdigest(data.numpy().data)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from streambank.workers.model.widening import has_onednn, is_emulated, onednn_linear, widened_linear
+from streambank.workers.model.widening import Linear, has_onednn, is_emulated, onednn_linear, widened_linear
 
 Forward = Callable[[Tensor], Tensor]
 COPY_BYTES = 1 << 30  # the most for a second copy of the weights: free memory says nothing of a container's limit
@@ -21,12 +22,42 @@ TYPICAL_ROWS = 1024  # of a pass on a CPU; oneDNN lays a weight out for a number
 
 
 def faster_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
-    modules = [module for module in model.modules() if "forward" not in module.__dict__]
+    modules = _unchanged(model)
+    return [*_fused(modules), *_cpu_linears(modules)]
+
+
+def differentiable_forwards(model: nn.Module) -> list[tuple[nn.Module, Forward]]:
+    """The same, for a pass that is differentiated by its activations. oneDNN's own gradients are wrong."""
+    modules = _unchanged(model)
+    return [
+        *_fused(modules),
+        *(
+            (module, partial(_Product.apply, widened_linear if widen else onednn_linear, weight, bias))
+            for module, weight, bias, widen in _weights(modules)
+        ),
+    ]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, linear: Linear, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+        context.transposed = lambda gradient: linear(gradient, weight.t(), None)
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None, Tensor]:
+        return None, None, None, context.transposed(gradients[0].contiguous())
+
+
+def _unchanged(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "forward" not in module.__dict__]
+
+
+def _fused(modules: list[nn.Module]) -> list[tuple[nn.Module, Forward]]:
     gelu = partial(nn.functional.gelu, approximate="tanh")  # one pass over memory in place of eight
     return [
         *((module, gelu) for module in modules if type(module) is NewGELUActivation),
         *((module, norm) for module in modules if (norm := _fused_norm(module))),
-        *_cpu_linears(modules),
     ]
 
 
@@ -58,17 +89,22 @@ def _cpu_linears(modules: list[nn.Module]) -> list[tuple[nn.Module, Forward]]:
 
     A copy of each weight in oneDNN's own layout, if there is room, saves rearranging or widening it at every call.
     """
-    linears = []
+    linears = _weights(modules)
+    size = sum(4 * weight.numel() if widen else weight.nbytes for _, weight, _, widen in linears)
+    copy = has_onednn() and size < min(COPY_BYTES, psutil.virtual_memory().available // 8)
+    return [(module, _linear(weight, bias, widen, copy)) for module, weight, bias, widen in linears]
+
+
+def _weights(modules: list[nn.Module]) -> list[tuple[nn.Module, Tensor, Tensor | None, bool]]:
+    """The linear layers that we can speed up: each one's (output, input) weight, its bias, and whether to widen it."""
+    found = []
     for module in modules:
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
         if type(module) in (nn.Linear, Conv1D) and type(weight) is nn.Parameter and weight.device.type == "cpu":
             matrix = weight.detach() if type(module) is nn.Linear else weight.detach().t()
-            linears.append((module, matrix, bias, is_emulated(weight.dtype, weight.device)))
-    size = sum(4 * weight.numel() if widen else weight.nbytes for _, weight, _, widen in linears)
-    copy = has_onednn() and size < min(COPY_BYTES, psutil.virtual_memory().available // 8)
-    return [
-        (module, _linear(weight, bias, widen, copy)) for module, weight, bias, widen in linears if widen or has_onednn()
-    ]
+            if (widen := is_emulated(weight.dtype, weight.device)) or has_onednn():
+                found.append((module, matrix, None if bias is None else bias.detach(), widen))
+    return found
 
 
 def _linear(weight: Tensor, bias: Tensor | None, widen: bool, copy: bool) -> Forward:

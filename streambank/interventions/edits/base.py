@@ -45,6 +45,7 @@ class About:
     present: np.ndarray | bool = True  # by trial and position: whether it has all that it needs, besides their tokens
     overlap: np.ndarray | bool | None = False  # by trial: whether it helped to build the edit; None if unknown
     reads: Sequence[ShardWriter] = ()  # stores that the workers must see
+    seed: int | None = None  # of its random numbers
     ends_at_prompt: bool = False  # it has no meaning for a readout of later tokens
 
 
@@ -151,7 +152,14 @@ def plan_fixed(edits: Fixed | Iterable[Fixed] | None, scope: Scope) -> list[Plan
                 "positions. Leave those trials out, or use positions that they have."
             )
         found.append(planned)
+    require_own_seeds(found)
     return found
+
+
+def require_own_seeds(planned: Sequence[Planned]) -> None:
+    seeds = [each.about.seed for each in planned if each.about.seed is not None]
+    if len(set(seeds)) < len(seeds):
+        raise StreambankError("Two edits have one seed, so they would add the very same noise. Give each its own seed.")
 
 
 def require_prompt_only(grid: Grid, name: str) -> None:

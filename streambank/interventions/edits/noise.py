@@ -32,7 +32,7 @@ class Noise(Intervention):
             )
         self.sd, self.seed = float(sd), int(seed)
         self.width: int = grid.width
-        return About({"sd": self.sd, "seed": self.seed})
+        return About({"sd": self.sd, "seed": self.seed}, seed=self.seed)
 
     def op(self, trial: Trial, number: int, width: int) -> Op:
         """For the `number`th site of a cell."""

@@ -73,7 +73,8 @@ class Restore(Intervention):
         present = (self.ranges[1] > self.ranges[0])[:, None]
         if self.noise is not None:
             self.noise = replace(self.noise) if isinstance(self.noise, Noise) else Noise(self.noise)
-            return About({"span": self.span, "noise": self.noise.prepare(scope, grid).settings}, present=present)
+            noise = self.noise.prepare(scope, grid)
+            return About({"span": self.span, "noise": noise.settings}, present=present, seed=noise.seed)
         given = self.calibration
         others = with_trial_dim(
             given if isinstance(given, xr.Dataset) and "generated" not in given else scope.tokenized(given)
