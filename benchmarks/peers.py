@@ -215,6 +215,82 @@ def generate(model, dtype, prompts, steps, batch, steer=None):
     return clock() - start, tokens, logprobs
 
 
+def projections(runner, site):
+    """The modules whose inputs are each layer's heads or neurons, in plain transformers or nnsight."""
+    if hasattr(runner.blocks[0], "attn"):
+        return [block.attn.c_proj if site == "heads" else block.mlp.c_proj for block in runner.blocks]
+    return [block.self_attn.o_proj if site == "heads" else block.mlp.down_proj for block in runner.blocks]
+
+
+def lens_names(runner, site):
+    return [
+        f"blocks.{i}.{'attn.hook_z' if site == 'heads' else 'mlp.hook_post'}" for i in range(runner.model.cfg.n_layers)
+    ]
+
+
+def visiting(peer, runner, site, ids, visits, **options):
+    """The logits, with `visits[layer]` called on the values of a site."""
+    if peer == "TransformerLens":
+        hooks = [(lens_names(runner, site)[i], lambda x, hook, f=visit: f(x)) for i, visit in visits.items()]
+        return runner.model.run_with_hooks(ids, fwd_hooks=hooks, **options)
+    modules = projections(runner, site)
+    if peer == "nnsight":
+        with runner.model.trace(input_ids=ids, use_cache=False, **options):
+            for i, visit in visits.items():
+                visit(modules[i].input)
+            logits = runner.model.output.logits.save()
+        return logits
+    with contextlib.ExitStack() as hooks:
+        for i, visit in visits.items():
+            hooks.enter_context(modules[i].register_forward_pre_hook(lambda _, args, f=visit: f(args[0])))
+        return runner.model(input_ids=ids, use_cache=False, **options).logits
+
+
+@torch.no_grad()
+def patch(peer, model, site, ids, donors, choices, cells):
+    """Seconds for these (layer, tokens, head or neuron) swaps, all prompts in one batch, and their logits."""
+    runner, config, kept = load(peer, model, "float32"), transformers.AutoConfig.from_pretrained(model), {}
+    ids, donors, choices = map(torch.tensor, (ids, donors, choices))
+    keep = {i: lambda x, i=i: kept.update({i: x.clone()}) for i in range(config.num_hidden_layers)}
+    visiting(peer, runner, site, donors, keep, logits_to_keep=1)
+    start, found = clock(), []
+    for layer, tokens, unit in cells:
+
+        def swap(
+            x, layer=layer, at=slice(tokens, tokens + 1) if isinstance(tokens, int) else slice(*tokens), unit=unit
+        ):
+            shape = (*ids.shape, config.num_attention_heads, -1) if site == "heads" else x.shape
+            x.view(shape)[:, at, unit] = kept[layer].view(shape)[:, at, unit]
+
+        found.append(visiting(peer, runner, site, ids, {layer: swap}, logits_to_keep=1)[:, -1].gather(1, choices))
+    return clock() - start, torch.stack(found)
+
+
+def attribution(peer, model, ids, donors, choices):
+    """Seconds for attribution patching of heads on the logit difference, and its (layer, token, head) sums.
+
+    The libraries' tutorials call `backward` on whole logits; plain hooks unembed one token, and leave the weights out.
+    """
+    runner, config = load(peer, model, "float32"), transformers.AutoConfig.from_pretrained(model)
+    ids, donors, choices = map(torch.tensor, (ids, donors, choices))
+    options, layers = {"logits_to_keep": 1} if peer == "plain hooks" else {}, range(config.num_hidden_layers)
+    theirs, ours, start = [], [], clock()
+    with torch.no_grad():
+        visiting(peer, runner, "heads", donors, dict.fromkeys(layers, theirs.append), **options)
+    logits = visiting(peer, runner, "heads", ids, dict.fromkeys(layers, ours.append), **options)
+    metric = (logits[:, -1].gather(1, choices) * torch.tensor([1, -1])).sum()
+    if peer == "plain hooks":
+        gradients = torch.autograd.grad(metric, ours)
+    else:
+        for each in ours:
+            each.retain_grad()
+        metric.backward()
+        gradients = [each.grad for each in ours]
+    products = torch.stack([((a - b) * gradient).detach() for a, b, gradient in zip(theirs, ours, gradients)])
+    found = products.reshape(*products.shape[:3], config.num_attention_heads, -1).sum((1, 4))
+    return clock() - start, found
+
+
 def probe(peer, x, y, label, covariate, folds, threads):
     """Seconds, and mean scores: tuned ridge alone and with the covariate, then a tuned logistic probe."""
     import numpy as np

@@ -80,9 +80,10 @@ class DonorValues(PerTrial):
         given = None
         if grid.part.label in data:
             given = in_order(data[grid.part.label], grid.shape).transpose("trial", "layer", ..., *grid.shape)
-            given = given.sel(layer=[each for each in labels if each in data.layer.values.tolist()])
-            if "position" in given.dims:
-                given = given.sel(position=[each for each in expressions if each in data.position.values.tolist()])
+            wanted = {"layer": labels, "position": expressions}
+            held = {dim: data[dim].values.tolist() for dim in wanted if dim in given.dims}
+            # In one step: a lazy array's name depends on its steps, and stored results hold a hash of it.
+            given = given.sel({dim: [each for each in wanted[dim] if each in held[dim]] for dim in held})
             given = given.reset_coords(drop=True)
         found = cls({each: _locate(each, data, scope, grid) for each in expressions}, given)
         lacking = [(label, each) for label in labels for each in expressions if not found._is_given(label, each)]

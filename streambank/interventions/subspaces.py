@@ -16,7 +16,7 @@ from streambank.errors import StreambankError, listing
 from streambank.inputs.prompts import token_rows
 from streambank.interventions.edits.base import Planned
 from streambank.interventions.edits.replace import Replace
-from streambank.interventions.grid import Layer, as_list
+from streambank.interventions.grid import Asked, Layer, as_list
 from streambank.interventions.plans import Work
 from streambank.interventions.readouts.choices import Choices, ReadoutLike, prepare_choices
 from streambank.interventions.scope import Scope, trial_keys
@@ -130,7 +130,7 @@ def _check_numbers(held_out: float, learning_rate: float, **counts: tuple[object
 def _plan_swap(edit: Replace, scope: Scope, layers: list[Layer], positions: dict[str, list[str]]) -> Planned:
     if len(layers) != 1:
         raise StreambankError("A subspace belongs to one layer. Call sb.fit_subspace once for each.")
-    swap = Planned.of(edit, scope, edit.grid(scope, layers, positions, False))
+    swap = Planned.of(edit, scope, edit.grid(scope, Asked(layers, positions)))
     if len(lacking := scope.trials.trial.values[~swap.placed.present[:, 0]]):
         raise StreambankError(f"Trial {listing(lacking, 5)}, or its donor, lacks this position. Leave those pairs out.")
     return swap

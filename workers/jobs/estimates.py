@@ -1,6 +1,5 @@
 """A sweep job whose cells are estimated from gradients. Its clean and corrupt passes are exact."""
 
-from streambank.workers.engine.runs import Run
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from streambank.workers.engine.gradients import GradientPass
 from streambank.workers.engine.runner import Runner
+from streambank.workers.engine.runs import Run
 from streambank.workers.jobs.batch import Batch
 from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.jobs.changes import Changes
@@ -147,7 +147,7 @@ class Estimates(Passes):
         for i, output in enumerate(outputs):
             before = reader.found[self.base_prefix + output.name]
             estimates = before[numbers, *output.place].reshape(-1, *[1] * len(swept.shape)) + effects[..., i]
-            reader.variable("", output.name, before)[numbers, ..., *output.place] = estimates
+            reader.variable("", output.name, before)[..., *output.place][numbers] = estimates
         reader.variable("", "is_edited", np.empty(0, np.int8))[numbers] = edited
         top = reader.found[f"{CLEAN}top_token"]  # no null edit is run, but this tells which trials have each position
         reader.variable("null_", "top_token", top)[numbers] = np.where(present, top[numbers, None], -1)
