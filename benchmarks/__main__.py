@@ -7,13 +7,14 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from . import commands, extraction, probes, scaling, storage, sweeps
+from . import circuits, commands, extraction, probes, scaling, storage, sweeps
 from .common import Peers, Row, tables
 
 PARTS = {
     "extraction": extraction.run,
     "unusual": extraction.run_unusual,
     "sweeps": sweeps.run,
+    "circuits": circuits.run,
     "probes": probes.run,
     "commands": commands.run,
     "storage": storage.run,

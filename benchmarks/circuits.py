@@ -85,7 +85,8 @@ def maps(task, peers, is_small):
         peer, each = peer_seconds(task, peers, result, site, tokens)
         theirs = each * result.logit_diff_change.size
         if options:
-            note = f"{int((result.exact & (result.logit_diff_change != 0)).sum())} cells run; r = {result.screen_agreement.item():.3f}"
+            count = int((result.exact & (result.logit_diff_change != 0)).sum())
+            note = f"{count} cells run; r = {result.screen_agreement.item():.3f}"
         else:
             note = f"limit {task.limit([tokens[0]], result.sizes['head']):.3g}×"
         if options and site == "heads" and is_small:

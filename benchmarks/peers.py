@@ -255,10 +255,9 @@ def patch(peer, model, site, ids, donors, choices, cells):
     visiting(peer, runner, site, donors, keep, logits_to_keep=1)
     start, found = clock(), []
     for layer, tokens, unit in cells:
+        at = slice(tokens, tokens + 1) if isinstance(tokens, int) else slice(*tokens)
 
-        def swap(
-            x, layer=layer, at=slice(tokens, tokens + 1) if isinstance(tokens, int) else slice(*tokens), unit=unit
-        ):
+        def swap(x, layer=layer, at=at, unit=unit):
             shape = (*ids.shape, config.num_attention_heads, -1) if site == "heads" else x.shape
             x.view(shape)[:, at, unit] = kept[layer].view(shape)[:, at, unit]
 

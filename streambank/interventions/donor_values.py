@@ -80,7 +80,7 @@ class DonorValues(PerTrial):
         given = None
         if grid.part.label in data:
             given = in_order(data[grid.part.label], grid.shape).transpose("trial", "layer", ..., *grid.shape)
-            wanted = {"layer": labels, "position": expressions}
+            wanted: dict[str, Sequence[int | str]] = {"layer": labels, "position": expressions}
             held = {dim: data[dim].values.tolist() for dim in wanted if dim in given.dims}
             # In one step: a lazy array's name depends on its steps, and stored results hold a hash of it.
             given = given.sel({dim: [each for each in wanted[dim] if each in held[dim]] for dim in held})

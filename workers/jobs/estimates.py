@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -147,7 +147,8 @@ class Estimates(Passes):
         for i, output in enumerate(outputs):
             before = reader.found[self.base_prefix + output.name]
             estimates = before[numbers, *output.place].reshape(-1, *[1] * len(swept.shape)) + effects[..., i]
-            reader.variable("", output.name, before)[..., *output.place][numbers] = estimates
+            at: tuple[Any, ...] = numbers, ..., *output.place
+            reader.variable("", output.name, before)[at] = estimates
         reader.variable("", "is_edited", np.empty(0, np.int8))[numbers] = edited
         top = reader.found[f"{CLEAN}top_token"]  # no null edit is run, but this tells which trials have each position
         reader.variable("null_", "top_token", top)[numbers] = np.where(present, top[numbers, None], -1)

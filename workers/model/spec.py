@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -93,14 +94,8 @@ class ModelSpec:
         return self.loaded.config if self.loaded is not None else AutoConfig.from_pretrained(self.name, **self.options)
 
     def skeleton(self) -> "PreTrainedModel":
-        """The model without weights."""
-        import torch
-
-        if self.loaded is not None:
-            return self.loaded
-        config = self.config()
-        with MODEL_LOCK, torch.device("meta"):
-            return auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
+        """The model without weights, to be read and not changed."""
+        return _skeleton(self) if self.loaded is None else self.loaded
 
     def weight_bytes(self) -> int:
         if self.loaded is not None:
@@ -115,6 +110,15 @@ class ModelSpec:
         if is_quantized and (stored := stored_bytes(self.name, self.options["revision"]).total()):
             return stored
         return sum(each.numel() for each in self.skeleton().parameters()) * (4 if self.dtype == "float32" else 2)
+
+
+@lru_cache(maxsize=1)
+def _skeleton(spec: ModelSpec) -> "PreTrainedModel":
+    import torch
+
+    config = spec.config()
+    with MODEL_LOCK, torch.device("meta"):
+        return auto_class(config).from_config(config, trust_remote_code=spec.trust_remote_code)
 
 
 def commit_in(revision: str) -> str | None:
