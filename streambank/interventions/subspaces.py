@@ -10,13 +10,13 @@ import xarray as xr
 from streambank.analysis.groups import Names, joint_group_ids
 from streambank.analysis.metrics import metrics
 from streambank.analysis.pairs import shuffled_targets, split_pairs
-from streambank.analysis.sites import with_trial_dim
+from streambank.analysis.sites import Features, with_trial_dim
 from streambank.analysis.vectors import with_provenance
 from streambank.errors import StreambankError, listing
 from streambank.inputs.prompts import token_rows
 from streambank.interventions.edits.base import Planned
 from streambank.interventions.edits.replace import Replace
-from streambank.interventions.grid import Asked, Layer, as_list
+from streambank.interventions.grid import Asked, Grid, Layer, as_list
 from streambank.interventions.plans import Work
 from streambank.interventions.readouts.choices import Choices, ReadoutLike, prepare_choices
 from streambank.interventions.scope import Scope, trial_keys
@@ -44,6 +44,9 @@ def fit_subspace(
     position: str | Sequence[str],
     readout: ReadoutLike,
     k: int = 1,
+    site: str | None = None,
+    heads: int | Sequence[int] | None = None,
+    neurons: int | Sequence[int] | None = None,
     correct: str | None = None,
     groups: Names = None,
     held_out: float = 0.25,
@@ -60,13 +63,15 @@ def fit_subspace(
     This is distributed alignment search. It minimises KL(target || swapped) over the choices of `readout`. A trial's
     target is its donor's own answer to those choices, or the one that `correct` names. `attrs` has exact scores on a
     `held_out` share of the pairs, beside those of `shuffles` controls that were fitted to shuffled targets.
+    At another `site`, the directions have its dimensions, and lie within the `heads` or `neurons` that are named.
     """
     _check_data(trials, source, donors)
     _check_numbers(held_out, learning_rate, k=(k, 1), shuffles=(shuffles, 0), steps=(steps, 1), batch=(batch, 1))
     placement, scope = Placement.of(options), Scope(*_model_and_trials(trials, model, options, None))
     ids, layers, positions = np.array(as_list(donors)), as_list(layer), {"swap": as_list(position)}
-    swap = _plan_swap(Replace(source, ids), scope, layers, positions)
-    if k >= (width := scope.spec.hidden):
+    swap = _plan_swap(Replace(source, ids), scope, Asked(layers, positions, False, site, heads, neurons, together=True))
+    columns, where = _columns(swap.grid), _one_cell(swap.grid, heads, neurons)
+    if k >= (width := len(columns)):
         raise StreambankError(f"k is {k}, and the site has only {width} dimensions. Give a smaller k.")
     choices, coords = prepare_choices(scope, readout, False, None, correct)
     if choices is None or choices.is_whole:
@@ -93,19 +98,19 @@ def fit_subspace(
     ]
     fits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     placement.run(jobs, "subspace", "steps", fits.__setitem__, model=scope.spec, stores=swap.about.reads)
-    bases = [xr.DataArray(fits[i][0], {"vector": np.arange(k)}, ("vector", "hidden")) for i in range(len(jobs))]
+    bases = [_as_vectors(fits[i][0], columns, swap.grid) for i in range(len(jobs))]
 
     def scores_along(basis: xr.DataArray | None) -> xr.Dataset:
         edit = Replace(source, ids[test], basis)
-        cell: dict[str, Any] = {"layers": layers, "positions": positions, "readout": readout, "groups": groups}
+        cell: dict[str, Any] = {"layers": layers, "positions": positions, "readout": readout, "groups": groups} | where
         return _scores(sweep(scope.trials.isel(trial=test), edit, **cell, model=model, **options), targets[test])
 
     attrs = _score_attrs(scores_along(bases[0]), list(map(scores_along, bases[1:])), scores_along(None))
-    attrs |= {"shuffled_among": shuffled_among, "loss": fits[0][1].tolist()}
+    attrs |= {**bases[0].attrs, "shuffled_among": shuffled_among, "loss": fits[0][1].tolist()}
     attrs |= {"train": scope.trials.trial.values[train].tolist(), "held_out": scope.trials.trial.values[test].tolist()}
     found = with_provenance(bases[0], "subspace", scope.trials.isel(trial=train), theirs.isel(trial=train))
-    where = {"layer": swap.grid.layers.sites[0].label, "position": ", ".join(positions["swap"]), "n": len(train)}
-    return found.assign_coords(where).assign_attrs(attrs)
+    labels = {"layer": swap.grid.layers.sites[0].label, "position": ", ".join(positions["swap"]), "n": len(train)}
+    return found.assign_coords(labels).assign_attrs(attrs)
 
 
 def _check_data(trials: object, source: object, donors: object) -> None:
@@ -127,13 +132,39 @@ def _check_numbers(held_out: float, learning_rate: float, **counts: tuple[object
         raise StreambankError(f"learning_rate is {learning_rate}. Give a positive number, such as 0.2.")
 
 
-def _plan_swap(edit: Replace, scope: Scope, layers: list[Layer], positions: dict[str, list[str]]) -> Planned:
-    if len(layers) != 1:
+def _plan_swap(edit: Replace, scope: Scope, asked: Asked) -> Planned:
+    if len(as_list(asked.layers)) != 1:
         raise StreambankError("A subspace belongs to one layer. Call sb.fit_subspace once for each.")
-    swap = Planned.of(edit, scope, edit.grid(scope, Asked(layers, positions)))
+    numbers = [each for units in (asked.heads, asked.neurons) if units is not None for each in as_list(units)]
+    if not all(isinstance(each, int | np.integer) for each in numbers):
+        raise StreambankError("`heads` and `neurons` are plain numbers at this layer, as in heads=[6, 9].")
+    swap = Planned.of(edit, scope, edit.grid(scope, asked))
     if len(lacking := scope.trials.trial.values[~swap.placed.present[:, 0]]):
         raise StreambankError(f"Trial {listing(lacking, 5)}, or its donor, lacks this position. Leave those pairs out.")
     return swap
+
+
+def _columns(grid: Grid) -> np.ndarray:
+    """Those of the site that are swapped."""
+    (site,) = grid.layers.sites
+    return np.arange(grid.width) if grid.units is None else grid.units.columns(0, [site])[site]
+
+
+def _one_cell(grid: Grid, heads: object, neurons: object) -> dict[str, object]:
+    """The arguments of a sweep that swaps these heads or neurons together; by default, all that the site has."""
+    found: dict[str, object] = {"site": grid.part.label}
+    for dim, named in (("head", heads), ("neuron", neurons)):
+        if dim in grid.shape:
+            found[f"{dim}s"] = {"swap": range(grid.shape[dim]) if named is None else named}
+    return found
+
+
+def _as_vectors(basis: np.ndarray, columns: np.ndarray, grid: Grid) -> xr.DataArray:
+    """In the site's own dimensions, and 0 outside the columns."""
+    values = np.zeros((len(basis), grid.width), np.float32)
+    values[:, columns] = basis
+    flat = xr.DataArray(values, {"vector": np.arange(len(basis))}, ("vector", "hidden"))
+    return Features(grid.part.label, dict(grid.shape), {}).restored(flat)
 
 
 def _split(

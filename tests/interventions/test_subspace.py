@@ -1,6 +1,6 @@
 """`sb.fit_subspace`: its gradient, its split, its scores, and a planted direction."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import planted
@@ -16,7 +16,6 @@ from streambank.analysis.pairs import shuffled_targets, split_pairs
 from streambank.workers.engine.budget import Budget
 from streambank.workers.jobs.swap_loss import SwapLoss
 
-hf_tokenizer = cache(hf.AutoTokenizer.from_pretrained)
 COUNT = 24
 DONORS = np.arange(COUNT) ^ 1
 CELL = {"layer": 1, "position": "PANL", "readout": tiny.CHOICES}
@@ -45,10 +44,15 @@ def steps(monkeypatch):
     return seen
 
 
+@cache
+def choice_ids(name):
+    return [hf.AutoTokenizer.from_pretrained(name).convert_tokens_to_ids("Ġ" + each[1:]) for each in tiny.CHOICES]
+
+
 def plain_swap(name, trials, row, layer, span, basis):
     """The choices' log-probabilities in the donor, and in the trial after a swap by a hook."""
     model, donor = reference.load(name), DONORS[row]
-    choices = [hf_tokenizer(name).encode(each, add_special_tokens=False)[0] for each in tiny.CHOICES]
+    choices = choice_ids(name)
     logits, resid = reference.run(name, reference.ids_of(trials, donor))
     at, theirs = (
         reference.span_of(trials, row, span),
@@ -97,6 +101,47 @@ def test_the_gradient_is_autograds_on_a_plain_pass(models, steps, monkeypatch, n
     tolerance = 1e-4 if dtype == "float32" else 0.2
     assert loss == pytest.approx(expected.mean().item(), rel=tolerance)
     assert (gradient - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("options", "module", "columns"),
+    [
+        ({"heads": [3, 1]}, "self_attn.o_proj", [*range(8, 16), *range(24, 32)]),
+        ({"site": "neurons"}, "mlp.down_proj", list(range(48))),
+        ({"site": "mlp"}, "mlp.down_proj", list(range(32))),
+    ],
+)
+def test_a_site_inside_the_last_block_has_the_gradient_and_scores_of_plain_hooks(
+    model, steps, options, module, columns
+):
+    trials, loaded = tokenized(model), reference.load(model)
+    found = fit(trials, layer=3, position="CC", k=2, steps=2, **options)
+    part, choices = loaded.model.layers[3].get_submodule(module), choice_ids(model)
+
+    def scores(row, change):
+        before = partial(part.register_forward_pre_hook, lambda _, args: change(args[0]))
+        after = partial(part.register_forward_hook, lambda _, __, out: change(out))
+        with after() if options.get("site") == "mlp" else before():
+            return loaded(torch.tensor([reference.ids_of(trials, row)])).logits[0, -1, choices].log_softmax(0)
+
+    def loss(row, basis):
+        theirs = []
+        target = scores(DONORS[row], theirs.append).detach()
+
+        def swap(values):
+            swapped = values.clone()
+            swapped[0, -1, columns] += (theirs[0][0, -1] - values[0, -1])[columns] @ basis.T @ basis
+            return swapped
+
+        return divergence(target, scores(row, swap))
+
+    basis, rows, _, gradient = steps[-1]
+    losses = [loss(found.attrs["train"][row], basis.requires_grad_()) for row in rows]
+    (wanted,) = torch.autograd.grad(torch.stack(losses).mean(), basis)
+    assert (gradient - wanted).norm() < 1e-3 * wanted.norm()
+    fitted = torch.tensor(found.values.reshape(2, -1)[:, columns])
+    held = [loss(row, fitted).item() for row in found.attrs["held_out"]]
+    assert found.attrs["divergence"] == pytest.approx(np.mean(held), abs=1e-5)
 
 
 def test_scores_are_those_of_plain_hooks_on_pairs_that_were_not_trained_on(model, tmp_path):
@@ -192,6 +237,8 @@ def test_a_shuffle_moves_targets_even_if_they_are_all_alike():
     ("options", "message"),
     [
         ({"k": 32}, "smaller k"),
+        ({"k": 8, "heads": 1}, "smaller k"),
+        ({"heads": ["1.2"]}, "plain numbers"),
         ({"k": 0}, "whole number"),
         ({"held_out": 1}, "share of pairs"),
         ({"layer": [1, 2]}, "one layer"),

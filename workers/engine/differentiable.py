@@ -11,16 +11,18 @@ from torch.overrides import TorchFunctionMode
 
 from streambank.workers.engine.packed import PackedEngine, PackedModel
 from streambank.workers.engine.runner import Engine
+from streambank.workers.model.kernels import differentiable_forwards
 from streambank.workers.model.modules import BlockOutput
 from streambank.workers.model.widening import is_emulated
 
 
 class _DifferentiableModel(PackedModel):
-    """The same model, with its modules' own forward methods: our faster ones have no gradients."""
+    """The same model, with those of our faster forward methods that have gradients."""
 
     def __init__(self, packed: PackedModel) -> None:
         vars(self).update(vars(packed))
         self.changes = [change for change in packed.changes if change[1] != "forward"]
+        self.changes += [(module, "forward", forward) for module, forward in differentiable_forwards(self.model)]
 
     def call(self, tokens: np.ndarray, positions: np.ndarray, block: Callable[..., Tensor]) -> Tensor:
         def on_copy(layer: int, forward: Callable[..., BlockOutput], *args: object, **kwargs: object) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -68,8 +69,8 @@ class SwapLoss:
             made = self._prepare(sorted(set(rows.tolist()) - set(self.kept)))
             swaps = [self.kept.get(row) or made[row] for row in rows.tolist()]
             sizes = [run.edited(edits).size for run, edits in swaps]
-            budget = self.runner.budget
-            parts = self.runner.batches(sizes, lambda: budget.tokens, lambda at: self._sums(basis, swaps[at], rows[at]))
+            limit = partial(self.runner.budget.gradient_tokens, max(len(run.tokens) for run, _ in swaps))
+            parts = self.runner.batches(sizes, limit, lambda at: self._sums(basis, swaps[at], rows[at]))
             loss, gradient = (torch.stack(each).sum(0) / len(rows) for each in zip(*parts))
         require_finite(np.append(gradient.numpy(), loss.item()), self.runner)
         return loss.item(), gradient
