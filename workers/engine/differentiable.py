@@ -1,18 +1,18 @@
 """Passes that autograd can follow, on top of runs that an engine has kept."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from streambank.workers.engine.packed import PackedEngine, PackedModel
+from streambank.workers.engine.packed import PackedEngine, PackedModel, _Pass
 from streambank.workers.engine.runner import Engine
+from streambank.workers.engine.runs import Capture, Run
 from streambank.workers.model.kernels import differentiable_forwards
 from streambank.workers.model.modules import BlockOutput
+from streambank.workers.model.sites import Site
 from streambank.workers.model.widening import is_emulated
 
 
@@ -24,12 +24,31 @@ class _DifferentiableModel(PackedModel):
         self.changes = [change for change in packed.changes if change[1] != "forward"]
         self.changes += [(module, "forward", forward) for module, forward in differentiable_forwards(self.model)]
 
-    def call(self, tokens: np.ndarray, positions: np.ndarray, block: Callable[..., Tensor]) -> Tensor:
-        def on_copy(layer: int, forward: Callable[..., BlockOutput], *args: object, **kwargs: object) -> Tensor:
-            """A pass writes into the stream that it gave to a block, and the block's gradient needs it as it was."""
-            return block(layer, lambda hidden, *rest, **named: forward(hidden.clone(), *rest, **named), *args, **kwargs)
 
-        return super().call(tokens, positions, on_copy)
+class _CopyingPass(_Pass):
+    """A pass writes in place, and autograd needs what a module was given, or gave, to stay as it was."""
+
+    def _block(
+        self, layer: int, forward: Callable[..., BlockOutput], hidden: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
+        def on_copy(given: Tensor, *rest: object, **named: object) -> BlockOutput:
+            return forward(given.clone(), *rest, **named)
+
+        return super()._block(layer, on_copy, hidden, *args, **kwargs)
+
+    def _visit_inner(self, site: Site, state: Tensor) -> Tensor:
+        return super()._visit_inner(site, state.clone())
+
+
+class _DifferentiableEngine(PackedEngine):
+    def __init__(self, engine: PackedEngine) -> None:
+        super().__init__(_DifferentiableModel(engine.model))
+        self.bank = engine.bank
+
+    def run(
+        self, runs: Sequence[Run], captures: Sequence[Capture], keep: bool = False, sites: Collection[Site] = ()
+    ) -> list[Tensor]:
+        return _CopyingPass(self, runs, captures, keep, sites).run()
 
 
 class _WithoutOneDNN(TorchFunctionMode):
@@ -50,9 +69,5 @@ class _WithoutOneDNN(TorchFunctionMode):
 @contextlib.contextmanager
 def differentiating(engine: Engine, dtype: torch.dtype, device: torch.device) -> Iterator[Engine]:
     """A twin of the engine that shares its kept runs, and whose outputs have gradients. It must keep no run itself."""
-    twin = copy.copy(engine)
-    if isinstance(twin, PackedEngine):
-        twin.model = _DifferentiableModel(twin.model)
-        twin.unembed = twin.model.unembed
     with torch.enable_grad(), _WithoutOneDNN() if is_emulated(dtype, device) else contextlib.nullcontext():
-        yield twin
+        yield _DifferentiableEngine(engine) if isinstance(engine, PackedEngine) else engine
