@@ -28,6 +28,7 @@ from streambank.analysis.vectors import with_source
 from streambank.errors import StreambankError, listing
 
 log = logging.getLogger("streambank")
+_OF_OTHER_SITES = ("features", "among_heads")  # a probe of `resid` is saved without them, so older versions load it
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Probe:
     prefixes: str = ""  # the keys of the training trials' tokens up to the position
     massive_trials: list[Any] = field(default_factory=list)
     features: Features | None = None  # None is the residual stream
+    among_heads: list[int] = field(default_factory=list)  # those from which the probe's one head was chosen
 
     def __repr__(self) -> str:
         classes = f", classes=[{listing(self.classes, 5)}]" if self.classes else ""
@@ -220,7 +222,10 @@ class Probe:
         """The weights in raw activation units, for `sb.Steer`: adding them raises the probe's output."""
         coords = {"layer": self.layer, "position": self.position}
         found = xr.DataArray(self.weights.T.astype(np.float32), coords, ("label", "hidden"), "direction")
-        found = with_source(self.features.restored(found) if self.features else found, self.model_id, self.built_from)
+        found = self.features.restored(found) if self.features else found
+        if self.among_heads:  # an edit takes a vector for every head
+            found = found.expand_dims("head", 1).reindex(head=self.among_heads, fill_value=0)
+        found = with_source(found, self.model_id, self.built_from)
         return found.isel(label=0) if len(found) == 1 else found.assign_coords(label=self.classes)
 
     def to_sklearn(self) -> Any:
@@ -245,8 +250,12 @@ class Probe:
         from safetensors.numpy import save_file
 
         arrays = {name: np.ascontiguousarray(getattr(self, name), np.float64) for name in ("weights", "intercept")}
-        about = {name: value for name, value in vars(self).items() if name not in (*arrays, "features")}
-        about |= {"features": asdict(self.features)} if self.features and self.site != "resid" else {}
+        about = {name: value for name, value in vars(self).items() if name not in (*arrays, *_OF_OTHER_SITES)}
+        about |= (
+            {"features": asdict(self.features), "among_heads": self.among_heads}
+            if self.features and self.site != "resid"
+            else {}
+        )
         save_file(arrays, path, {"streambank_probe": json.dumps(about)})
 
     @classmethod

@@ -219,6 +219,7 @@ def fit_probe(
     At the site "heads", it reads all of the layer's heads together, unless `head` names one.
     """
     data, placement = with_tokens(data, site), Placement.of(options, gpu_tasks=gpu)
+    among_heads = [] if head is None else head_labels(data)
     data = data if head is None else one_head(data, head)
     if layer not in data.layer.values.tolist():
         layer = layer_label(layer, data.attrs.get("n_layers", data.sizes["layer"]))
@@ -255,5 +256,6 @@ def fit_probe(
         prefixes=" ".join(prefixes),
         massive_trials=massive,
         features=Features.of(data),
+        among_heads=among_heads,
         **found,
     )

@@ -196,7 +196,7 @@ def test_each_head_gets_the_probe_of_its_own_values(last, tmp_path):
     train, test = data.isel(trial=slice(50)), data.isel(trial=slice(50, None))
     sb.fit_probe(train, "size", site="heads", layer=2, head=2).save(tmp_path / "probe")
     probe = sb.Probe.load(tmp_path / "probe")
-    assert probe.score(test) > 0.95 and probe.direction.dims == ("head_dim",)
+    assert probe.score(test) > 0.95 and probe.direction.any("head_dim").values.tolist() == [0, 0, 1, 0]
     assert sb.fit_probe(train.heads, "size", layer=2).direction.sizes == {"head": 4, "head_dim": 8}
     for other in (test.resid, test.heads.sel(head=1)):
         with pytest.raises(sb.StreambankError, match="the site that it was fitted on"):
