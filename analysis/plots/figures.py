@@ -177,6 +177,8 @@ def _choice_notes(result: xr.Dataset) -> list[str]:
     if "clean_mean_choice_prob" not in result or "mean_choice_prob" not in result:
         return []
     clean, edited = (_percent_range(result[name]) for name in ("clean_mean_choice_prob", "mean_choice_prob"))
+    if result.mean_choice_prob.isnull().all():  # an estimate has none
+        return [f"The choices hold {clean} of the probability unedited."]
     return [f"The choices hold {clean} of the probability unedited, and {edited} edited."]
 
 
