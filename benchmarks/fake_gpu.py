@@ -135,6 +135,8 @@ class Cards(TorchFunctionMode):
             return {"device": own, "is_cuda": True, "is_cpu": False}[name]
         if own != CPU and name in ("numpy", "__array__"):
             raise TypeError(f"can't convert a tensor on {own} to NumPy")
+        if func is torch.autograd.grad:  # a graph may span cards
+            return tuple(mark(found, where(each)) for found, each in zip(func(*args, **kwargs), args[1]))
         if name in ("to", "type_as", "cpu"):
             return move(*args, **kwargs | ({"device": CPU} if name == "cpu" else {}))
         if kwargs.pop("pin_memory", None):

@@ -28,20 +28,24 @@ def test_the_stand_ins_refuse_what_cuda_refuses():
 def every_job(model, out, knockout):
     options = {"template": tiny.TEMPLATE, "positions": tiny.POSITIONS}
     data = sb.extract(model, tiny.make_rows(6), out=out / "all", **options)
-    named = sb.extract(model, tiny.make_rows(6), out=out / "named", all_tokens=False, **options)
+    sites = ["resid", "heads", *["pattern"] * knockout]
+    named = sb.extract(model, tiny.make_rows(6), out=out / "named", all_tokens=False, sites=sites, **options)
     vector, grid = np.linspace(-1, 1, 32), {"layers": ["embed", 0, 1, 2, 3], "positions": ["PANL", "CC"]}
     edits = [
         (sb.Steer(vector, [2], during_generation=True), grid | {"generate": 2}),
         (sb.Replace(data, donors=[1, 2, 3, 4, 5, 0]), grid),
         (sb.Restore("answer", data), grid),
         *[(sb.Knockout("later", "answer", 2), {})] * knockout,
+        *[(sb.Knockout("CC", "answer"), {"heads": [1], "layers": [1, 3]})] * knockout,
+        *[(sb.PathPatch(data, [1, 2, 3, 4, 5, 0], {"queries": [(3, 1)]}), {"heads": [1], "layers": [0]})] * knockout,
+        (sb.Steer(0.5), {"site": "mlp", "method": "gradient"}),
     ]
     found = [sb.sweep(data, edit, readout=tiny.CHOICES, model=model, **more).logits for edit, more in edits]
     found.append(sb.generate(model, tiny.make_rows(6), template=tiny.TEMPLATE, max_new_tokens=3).token_logprob)
     with sb.steering(model, vector, layers=[0, 3]), torch.no_grad():
         ids = torch.tensor([[5, 6, 7]], device=model.get_input_embeddings().weight.device)
         found.append(model(ids).logits.float().cpu().numpy())
-    return [np.asarray(each) for each in (data.resid, sb.tokens(data), named.resid, *found)]
+    return [np.asarray(each) for each in (data.resid, sb.tokens(data), *(named[site] for site in sites), *found)]
 
 
 @pytest.mark.parametrize(

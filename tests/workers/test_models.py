@@ -167,3 +167,9 @@ def test_a_processor_without_bfloat16_is_recognised():
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         subprocess.run([sys.executable, "-c", code], env=os.environ | limits, check=True)
     assert not widening.is_emulated(torch.bfloat16, torch.device("cuda"))
+
+
+def test_a_callers_autocast_changes_no_number(extract, tmp_path):
+    with torch.autocast("cpu", torch.bfloat16):
+        found = extract(tmp_path / "within", tiny.make_rows(3))
+    np.testing.assert_allclose(found.resid, extract(tmp_path / "plain", tiny.make_rows(3)).resid, atol=1e-5)

@@ -54,7 +54,8 @@ class Runner:
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
-        with MODEL_LOCK, torch.no_grad(), attention_kernels(self.device):
+        own_dtype = torch.autocast(self.device.type, enabled=False)  # the caller's would change every number
+        with MODEL_LOCK, torch.no_grad(), own_dtype, attention_kernels(self.device):
             training = [module for module in self.model.modules() if module.training]
             self.model.eval()
             try:
