@@ -146,7 +146,7 @@ def test_a_site_inside_the_last_block_has_the_gradient_and_scores_of_plain_hooks
 
 def test_scores_are_those_of_plain_hooks_on_pairs_that_were_not_trained_on(model, tmp_path):
     trials = tokenized(model)
-    sb.save_vectors(fit(trials, k=2, steps=10), tmp_path / "subspace.safetensors")
+    sb.save_vectors(fit(trials, k=2), tmp_path / "subspace.safetensors")
     found = sb.load_vectors(tmp_path / "subspace.safetensors")
     held, basis = found.attrs["held_out"], torch.tensor(found.values)
     assert np.allclose(basis @ basis.T, np.eye(2), atol=1e-5)
@@ -180,7 +180,7 @@ def test_a_step_runs_only_what_the_swap_reaches_and_memory_changes_no_result(mod
         tokens[self.self_attn.layer_idx] += hidden.shape[1]
         return forward(self, hidden, *args, **options)
 
-    expected = fit(trials, position="CC")
+    expected = fit(trials, position="CC")  # this also loads and checks the model
     monkeypatch.setattr(block, "forward", counted)
     fit(trials, position="CC", steps=3)
     before = dict(tokens)
@@ -206,7 +206,7 @@ def test_a_users_model_is_left_as_it_was(model):
 
 def test_correct_names_the_target_and_other_models_are_refused(models):
     trials = tokenized(models("llama"))
-    found = fit(trials, correct=" red", position="CC", layer=2, k=4, steps=20, shuffles=2)
+    found = fit(trials, correct=" red", position="CC", layer=2, k=4, shuffles=2)
     assert found.attrs["shuffled_among"] == "choices" and len(found.attrs["control_accuracy"]) == 2
     held = trials.sel(trial=found.attrs["held_out"])
     edit = sb.Replace(trials, donors=DONORS[held.trial], along=found)
