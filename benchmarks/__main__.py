@@ -7,7 +7,7 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from . import circuits, commands, extraction, probes, scaling, storage, sweeps
+from . import circuits, commands, dtypes, extraction, gpu_counts, probes, scaling, storage, sweeps
 from .common import Peers, Row, tables
 
 PARTS = {
@@ -15,6 +15,8 @@ PARTS = {
     "unusual": extraction.run_unusual,
     "sweeps": sweeps.run,
     "circuits": circuits.run,
+    "dtypes": dtypes.run,
+    "gpu_counts": gpu_counts.run,
     "probes": probes.run,
     "commands": commands.run,
     "storage": storage.run,
@@ -29,6 +31,8 @@ def main():
     parser.add_argument("--data", help="JSON Lines with `question` and `answer`; by default the demo's questions")
     parser.add_argument("--peers", help="the Python of an environment with the peers; without it, only plain hooks")
     arguments = parser.parse_args()
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; use {', '.join(PARTS)}")
     logging.getLogger("streambank").addFilter(lambda record: "plain full passes" in record.getMessage())
     RESULTS.mkdir(exist_ok=True)
     for part in arguments.parts or PARTS:
