@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 CPU = torch.device("cpu")
+CARD_BYTES = 80 * 10**9
 READ_BACK = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "allclose", "equal"}
 ACROSS_DEVICES = {"copy_", "view_as", "expand_as", "is_same_size"}
 
@@ -65,13 +66,13 @@ class Stream:
     current = threading.local()
 
     def __init__(self, device=None):
-        self.has_waited = False
+        self.device, self.waited_for = card(0 if device is None else device), {CPU}
 
     def record_event(self):
-        return "event"
+        return self.device
 
     def wait_event(self, event):
-        self.has_waited = event == "event"
+        self.waited_for.add(event)
 
 
 @contextlib.contextmanager
@@ -127,8 +128,10 @@ class Cards(TorchFunctionMode):
         self.counts["torch calls"] += is_call
         self.counts["blocking copies"] += is_blocking(name, args, kwargs, own)
         stream = getattr(Stream.current, "stream", None)
-        if is_call and stream and not stream.has_waited and any(where(each) != CPU for each in operands):
+        if is_call and stream and any(where(each) not in stream.waited_for for each in operands):
             raise RuntimeError(f"{name} on a second stream may run before its inputs have been computed")
+        if kwargs.get("non_blocking") and name == "copy_" and own == CPU != where(args[1]):
+            raise RuntimeError("the host could read this copy before it has arrived")
         if name == "scaled_dot_product_attention" and own != CPU:
             count_attention(self.counts, *args, **kwargs)
         if own != CPU and name in ("device", "is_cuda", "is_cpu"):
@@ -169,7 +172,7 @@ def cards(free=(1 << 30, 1 << 30)):
 
     patched = {
         **{"Stream": Stream, "current_stream": Stream, "stream": on_stream},
-        "mem_get_info": lambda device: (free[device.index], free[device.index]),
+        "mem_get_info": lambda device: (free[device.index], CARD_BYTES),
         "is_current_stream_capturing": lambda: False,
         "get_device_properties": lambda *_: mock.Mock(memory_clock_rate=2.6e6, memory_bus_width=5120),
         "get_device_capability": lambda *_: (9, 0),
