@@ -99,3 +99,17 @@ def test_too_many_cells_are_refused(monkeypatch):
     monkeypatch.setattr(rows, "MAX_CELLS", 100)
     with pytest.raises(sb.StreambankError, match="100 cells"):
         sb.read_rows({f"key{i}": i} for i in range(20))
+
+
+@pytest.mark.parametrize(
+    ("lines", "ends"),
+    [
+        ([",,kg", "a,b,1", "c,d,2"], ["first"]),
+        (["a,b,1", "c,d,2", "Total,,3"], ["last"]),
+        ([",,kg", "a,b,1", "Total,,1"], ["first", "last"]),
+        (["a,,1", "c,,2", "e,f,3"], []),  # a column that is often blank
+    ],
+)
+def test_units_and_totals_are_pointed_out(tmp_path, caplog, lines, ends):
+    assert len(sb.read_rows(write(tmp_path / "a.csv", "\n".join(["question,answer,weight", *lines])))) == 3
+    assert [message.split()[1] for message in caplog.messages] == ends
