@@ -33,9 +33,10 @@ def harness(tmp_path_factory, store):
     expected, data = faults.prepare(folder), sb.open(store)
     changed = changed_datasets(data)
     in_process = [sb.probe(each, "size").score for each in changed], sb.steering_vectors(*changed[:2])
+    edited = edited_jobs(folder, folder / "edited")
     with services.s3() as s3, services.cluster(dashboard=True) as cluster:
         found = faults.Harness(folder, expected, cluster, s3)
-        found.in_process = in_process
+        found.in_process, found.edited = in_process, edited
         yield found
 
 
@@ -46,6 +47,24 @@ def changed_datasets(data):
     )
     joined = xr.concat([data.isel(trial=slice(120, None)), (data * 3).isel(trial=slice(60))], "trial")
     return [centred, data.isel(trial=np.random.default_rng(0).permutation(200)[:150]), joined]
+
+
+def edited_jobs(folder, out, **place):
+    """Fixed edits, a closure and sampling in each kind of job, with enough trials for several jobs."""
+    model, rows, gain = f"{folder}/model", tiny.make_rows(40), np.float32(1.5)
+    centre = sb.Apply(lambda values: gain * (values - values.mean(0)))
+    held = [sb.Noise(0.2, seed=1).at([0], during_generation=True), centre.at([1], "question")]
+    options, sampling = {"template": tiny.TEMPLATE, "edits": held, **place}, {"temperature": 1.2, "samples": 2}
+    data = sb.extract(model, rows, out=out, **options)
+    traces = sb.generate(model, rows, max_new_tokens=2, top_p=0.9, seed=3, **sampling, **options)
+    read = {"readout": tiny.CHOICES, "measure": {"kl": sb.KL()}, "generate": 2, **sampling}
+    swept = sb.sweep(rows, centre, model=model, layers=[1, 2], positions=["answer"], **read, **options)
+    return [each.values for each in (data.resid, traces.generated, swept.generated, swept.logits, swept.kl)]
+
+
+def test_edits_and_draws_are_the_same_on_ray(harness, tmp_path):
+    for found, expected in zip(edited_jobs(harness.folder, tmp_path, workers=2), harness.edited, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "where"), [("extract", "s3"), ("probe", "disk"), ("sweep", "s3")])
