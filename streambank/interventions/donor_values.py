@@ -27,7 +27,7 @@ from streambank.workers.engine.runs import Borrowed, Reached, common_prefix
 from streambank.workers.jobs.cells import Cell, PerTrial, Piece, Placed, Ranges, Trial
 from streambank.workers.model.sites import Part, Site
 
-_STORED = ("resid", "attn", "mlp", "heads", "neurons")
+_STORED = ("resid", "attn", "mlp", "heads", "neurons", "pattern")
 COMPARED_TRIALS = 8  # with their store's, at every site: a change to a dataset is seldom made to a few trials alone
 
 
@@ -78,7 +78,7 @@ class DonorValues(PerTrial):
     def _of(cls, data: xr.Dataset, scope: Scope, grid: Grid) -> "DonorValues":
         labels, expressions = [site.label for site in grid.layers.sites], list(grid.positions.ranges)
         given = None
-        if grid.part.label in data:
+        if grid.part.label in data and grid.part != Part.PATTERN:
             given = in_order(data[grid.part.label], grid.shape).transpose("trial", "layer", ..., *grid.shape)
             wanted: dict[str, Sequence[int | str]] = {"layer": labels, "position": expressions}
             held = {dim: data[dim].values.tolist() for dim in wanted if dim in given.dims}
@@ -232,7 +232,7 @@ def _is_as_stored(data: xr.Dataset, trials: int = COMPARED_TRIALS) -> bool:
     """Whether a dataset has no activations, or its first trials have the very ones of its store."""
     if not (names := [name for name in _STORED if name in data]):
         return True
-    if "token" in data[names[0]].dims or (path := source_of(data)) is None or "prompt_id" not in data:
+    if "position" not in data[names[0]].dims or (path := source_of(data)) is None or "prompt_id" not in data:
         return False
     stored, own = open_store(path), data.isel(trial=slice(trials))
     row_of = {prompt: row for row, prompt in enumerate(stored.prompt_id.values)}
@@ -283,6 +283,11 @@ def _locate(expression: str, data: xr.Dataset, scope: Scope, grid: Grid) -> Rang
     if grid.positions.is_each and "n_tokens" in data and (data.n_tokens.values != scope.layout.lengths).any():
         raise StreambankError(
             "positions='each' pairs tokens by number, so each donor must be as long as its trial. Use named positions."
+        )
+    if grid.part == Part.PATTERN and ((start != ours[0]) & (stop > start) & (length > 0)).any():
+        raise StreambankError(
+            f"Attention weights pair keys by number, so {expression!r} must be the same token in each trial and its "
+            "donor. Match their lengths."
         )
     if (differ := (stop - start != length) & (stop > start) & (length > 0)).any():
         row = differ.argmax()

@@ -176,6 +176,6 @@ class Grid:
     @property
     def settings(self) -> dict[str, object]:
         """What a store records of it, besides its layers and positions."""
-        if self.part == Part.RESID or (self.part == Part.PATTERN and self.units is None):
+        if self.part == Part.RESID or (self.layers.sites[0].part == Part.ATTENTION and self.units is None):
             return {}
         return {"site": self.part.label, "units": self.units and fingerprint(self.units)}

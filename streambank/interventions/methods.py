@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from streambank.errors import StreambankError, listing
-from streambank.interventions.edits.base import Intervention
+from streambank.interventions.edits.base import Planned
 from streambank.interventions.plans import Work
 from streambank.interventions.screening import screen
 from streambank.interventions.sweep_jobs import SweepJobs
@@ -30,7 +30,7 @@ class Method:
     top: int
     seed: int
 
-    def check(self, edit: Intervention, readouts: Sequence[PreparedReadout], generates: bool) -> None:
+    def check(self, swept: Planned, readouts: Sequence[PreparedReadout], generates: bool) -> None:
         if self.name not in METHODS:
             raise StreambankError(f"There is no method {self.name!r}. Use one of: {listing(METHODS)}.")
         if not all(isinstance(each, Integral) for each in (self.steps, self.top)) or self.steps < 0 or self.top < 1:
@@ -39,11 +39,11 @@ class Method:
             if self.steps:
                 raise StreambankError("`steps` is for estimates. Give method='gradient' or 'screen' too.")
             return
-        flat = [type(each).__name__ for each in readouts if each.compares]
-        if refused := [*flat, *["Generated text"] * generates, *[type(edit).__name__] * (not edit.is_estimable)]:
-            raise StreambankError(
-                f"{refused[0]} can't be estimated from a gradient. Leave it out, or use method='exact'."
-            )
+        refused = [type(each).__name__ for each in readouts if each.compares]  # its slope at the clean pass is 0
+        refused += ["Generated text"] if generates else []
+        refused += [] if swept.is_estimable else [f"This {swept.name}"]
+        if refused:
+            raise StreambankError(f"{refused[0]} can't be estimated from a gradient. Use method='exact'.")
 
     @property
     def attrs(self) -> Mapping[str, object]:

@@ -100,7 +100,7 @@ def sweep(
     completions = Completions(scope.spec, scope.tokenizer, generate, stop, sampling) if generate else None
     work = Work.of(scope, samples, [choices, *measures], completions.decoding if completions else None, fixed, swept)
     how = Method(method, steps, top, seed)
-    how.check(edit, work.readouts, bool(generate))
+    how.check(swept, work.readouts, bool(generate))
     work = how.first_work(work)
     if swept.about.ends_at_prompt and work.later_tokens().any():
         raise StreambankError(

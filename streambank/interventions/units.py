@@ -10,6 +10,7 @@ import numpy as np
 
 from streambank.errors import StreambankError
 from streambank.workers.jobs.cells import Units
+from streambank.workers.model.sites import columns_of
 from streambank.workers.model.spec import ModelSpec
 
 UnitLike = int | str | tuple[int, int] | list[int]
@@ -93,7 +94,3 @@ class NamedUnits:
             {layer: columns_of(np.sort(own), width) for layer, own in group.items()} for group in self.groups.values()
         ]
         return np.array(list(self.groups), object), Units(width, groups=columns)
-
-
-def columns_of(numbers: np.ndarray, width: int) -> np.ndarray:
-    return (numbers[:, None] * width + np.arange(width)).ravel()

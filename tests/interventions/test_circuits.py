@@ -78,6 +78,8 @@ def test_each_site_is_swapped_and_estimated(models, kind):
             found = (estimate.logits - estimate.clean_logits).sel(trial=0, layer=layer, choice=" high")
             assert found.item() == pytest.approx(change[:, columns].sum().item(), abs=2e-4), (site, layer)
     if kind != "bloom":
+        swapped = case.sweep(case.swap, site="pattern", heads=[1], layers=[2], positions=["tokens"])
+        case.check(swapped, {}, {("pattern", 2): case.put("pattern", 2, slice(case.length, 2 * case.length))})
         cut = case.sweep(sb.Knockout("END", "tokens[-3:-1]"), heads=[1, 2], layers=[1])
         case.check(cut, {"head": 2}, cuts={1: [(2, -1, -2), (2, -1, -3)]})
 
@@ -126,6 +128,15 @@ def test_fixed_edits_hold_in_generation_and_under_a_measure(case):
     measure = {"early": sb.Activation(1, "END", np.eye(48)[7], of="neurons")}
     result = case.sweep(sb.Steer(1.0), site="mlp", layers=[1, 3], edits=held, measure=measure)
     np.testing.assert_allclose(result.early[0], seen["neurons", 1][case.length - 1, 7].item(), atol=1e-5)
+
+
+def test_frozen_attention_holds_when_tokens_follow_the_prompt(model):
+    case, frozen = Case(model), sb.Freeze().at(site="pattern")
+    result = case.sweep(sb.Steer(1.0), layers=[0], positions=["b"], edits=[frozen])
+    edits = {("pattern", layer): case.put("pattern", layer, source=case.clean) for layer in range(4)}
+    case.check(result, {}, edits | {("resid", 0): ref.add(ref.span_of(case.trials, 0, "b"), 1.0)})
+    plain, held = (sb.generate(model, case.trials, edits=each, max_new_tokens=3) for each in ([], [frozen]))
+    np.testing.assert_allclose(held.token_logprob, plain.token_logprob, atol=1e-4)
 
 
 @pytest.mark.parametrize("through_mlps", [True, False])
@@ -243,7 +254,8 @@ def test_the_bound_on_misses_is_hypergeometric():
     ("edit", "options", "message"),
     [
         (sb.Replace(0), {"site": "head"}, "no site 'head'"),
-        (sb.Replace(0), {"site": "pattern"}, "sb.Knockout"),
+        (sb.Replace(0), {"site": "pattern"}, "by a donor"),
+        (sb.Steer(1), {"site": "pattern"}, "Use Knockout"),
         (sb.Replace(0), {"heads": [4]}, "heads 0 to 3"),
         (sb.Replace(0), {"heads": (1, 2)}, "two heads, or a layer"),
         (sb.Replace(0), {"heads": [1.1]}, "not a head"),

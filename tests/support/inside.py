@@ -65,7 +65,10 @@ def run(name, ids, edits=None, cuts=None, rows=-1):
         for edge in (cuts or {}).get(layer, ()):
             mask[0][edge] = torch.finfo(mask.dtype).min
         found, weights = own(module, q, k, v, mask, **options)
-        visit("pattern", layer, weights.transpose(1, 2))
+        weights = visit("pattern", layer, weights.transpose(1, 2)).transpose(1, 2)
+        if ("pattern", layer) in edits:
+            shared = v[:, torch.arange(q.shape[1]) // (q.shape[1] // v.shape[1])]
+            found = torch.einsum("bhqk,bhkd->bqhd", weights, shared).contiguous()
         return found, weights
 
     with contextlib.ExitStack() as hooks:

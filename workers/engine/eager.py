@@ -105,7 +105,9 @@ def opened_attention(
 
         q, k, v = seen(Part.QUERIES, q), seen(Part.KEYS, k), seen(Part.VALUES, v)
         found, weights = eager_attention(module, q, k, v, masking(layer_of[module], attention_mask), **options)
-        seen(Part.PATTERN, weights)
+        if Site(layer_of[module], Part.PATTERN) in sites:
+            weights = seen(Part.PATTERN, weights)
+            found = (weights @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)).transpose(1, 2).contiguous()
         return found, weights
 
     token = _attend.set(attend)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from streambank.workers.engine.attention import padded_pattern
 from streambank.workers.engine.runs import Borrowed, Edit, Op, Reached, Run
 from streambank.workers.model.devices import upload
-from streambank.workers.model.sites import Site
+from streambank.workers.model.sites import Part, Site, columns_of
 
 Borrow = Callable[[Site, Sequence[Borrowed]], Tensor]
 
@@ -22,8 +23,9 @@ class _Use(NamedTuple):
 
 
 class Editing:
-    def __init__(self, borrow: Borrow) -> None:
-        self.borrow = borrow
+    def __init__(self, borrow: Borrow, keys: int = 0) -> None:
+        """An attention pattern has `keys` columns for each head."""
+        self.borrow, self.keys = borrow, keys
         self.cuts: dict[Run, list[Edit]] = defaultdict(list)
         # By site, then by turn and function. A run's second edit of a site has the second turn there.
         self.calls: dict[Site, dict[tuple[int, Hashable], list[_Use]]] = defaultdict(lambda: defaultdict(list))
@@ -63,10 +65,14 @@ class Editing:
             arguments.append(self.borrow(site, borrowed).to(arguments[0]))
         elif given := [each for each in operands if isinstance(each, np.ndarray)]:
             arguments.append(upload(np.concatenate(given, dtype=np.float32), device))
-        function = uses[0].op.function
+        function, own = uses[0].op.function, [use.columns for use in uses]
+        if site.part == Part.PATTERN:  # a lender may have more keys or fewer, and an edit's `columns` are heads
+            heads = state.shape[1] // self.keys
+            arguments = [padded_pattern(each.unflatten(1, (heads, -1)), self.keys) for each in arguments]
+            own = [each if each is None else columns_of(each, self.keys) for each in own]
         if uses[0].columns is None:
             state[rows] = function(*arguments).to(state.dtype)
             return
         counts = [len(use.reached.tokens) for use in uses]
-        columns = upload(np.repeat(np.array([use.columns for use in uses]), counts, 0), device)
+        columns = upload(np.repeat(np.array(own), counts, 0), device)
         state[rows[:, None], columns] = function(*(each.gather(1, columns) for each in arguments)).to(state.dtype)

@@ -115,7 +115,7 @@ class PlainEngine:
         self, run: Run, progress: _Progress, stop: int, watched: Collection[Site], output: Capture | None, keep: bool
     ) -> Tensor:
         """One call of the model, on the run's tokens up to `stop`. Gives the logits that are wanted among them."""
-        start, editing = progress.stop, Editing(self.borrow)
+        start, editing = progress.stop, Editing(self.borrow, stop)
         editing.add(run, run.edits, start, stop, -start)
         config = self.model.config.get_text_config()
         width = config.hidden_size

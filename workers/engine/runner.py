@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from streambank.workers.model.kernels import attention_kernels, steady_memory
 from streambank.workers.model.loading import load_model
 from streambank.workers.model.lock import MODEL_LOCK
 from streambank.workers.model.modules import find_blocks
+from streambank.workers.model.sites import Part, Site
 from streambank.workers.model.spec import ModelSpec
 
 T = TypeVar("T")
@@ -78,10 +79,11 @@ class Runner:
         device = f"cuda ({torch.cuda.get_device_name(self.device)})" if is_named else self.device.type
         return {"engine": ", ".join(sorted(self.engines)), "device": device}
 
-    def engine(self, longest: int, capacity: int = 0) -> Engine:
+    def engine(self, longest: int, capacity: int = 0, edited: Iterable[Site] = ()) -> Engine:
         """A fresh engine for prompts of up to `longest` tokens, with room to keep `capacity` tokens."""
         engine: Engine
-        if self.packed is None or longest >= self._switch_length():
+        edits_pattern = any(site.part == Part.PATTERN for site in edited)  # fused attention has none to edit
+        if self.packed is None or edits_pattern or longest >= self._switch_length():
             engine = PlainEngine(self.model, self.blocks, stepwise=self.spec.is_hooked)
         else:
             engine = PackedEngine(self.packed, capacity)

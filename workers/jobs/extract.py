@@ -131,7 +131,11 @@ class _Sink:
             each.intervention.load(runner, each)
         sources = [sources_of(trial, fixed) for trial in trials]
         longest = max([int(self.lengths.max()), *(len(prompt) for own in sources for prompt in own.values())])
-        batch = Batch(runner, runner.engine(longest), borrowed_sites(fixed, trials))
+        batch = Batch(
+            runner,
+            runner.engine(longest, edited=[site for each in fixed for site in each.sites]),
+            borrowed_sites(fixed, trials),
+        )
         # A user's hook or function may look at the whole prompt, and some models depend on its length.
         if batch.engine.reuses_bases and not fixed and self.tokens is None:
             self.lengths = np.where(self.present, self.index + 1, 1).max(1)  # nothing after the last position is needed

@@ -102,7 +102,8 @@ class Passes:
             room = min(self.cells_per_trial * sum(needs), max(free, *needs))
         steps = self.decoding.max_new_tokens if self.decoding else 0
         lengths = [len(t.tokens) + max([steps, *self.reader.continued_tokens(t)]) for t in trials]
-        engine = self.runner.engine(max([*lengths, *map(len, sources.values())]), slots + room)
+        edited = [site for each in self.placed for site in each.sites]
+        engine = self.runner.engine(max([*lengths, *map(len, sources.values())]), slots + room, edited)
         batch = Batch(self.runner, engine, self.sites)
         batch.run_sources(sources.values())
         clean = [Entry(CLEAN, (t.number,), t, batch.clean_run(t, self.fixed, self.swept)) for t in trials]

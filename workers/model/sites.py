@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from streambank.errors import StreambankError, listing
 
 
@@ -79,3 +81,8 @@ class Site(NamedTuple):
 TOKEN_EMBEDDING = Site(0, Part.TOKEN_EMBEDDING)
 LAYER_EMBEDDING = Site(0, Part.LAYER_EMBEDDING)
 EMBED = Site(0, Part.EMBED)
+
+
+def columns_of(numbers: np.ndarray, width: int) -> np.ndarray:
+    """Of these heads or neurons, at a site where each has this width."""
+    return (numbers[:, None] * width + np.arange(width)).ravel()

@@ -27,7 +27,7 @@ class Apply(Intervention):
     function: Callable[["Tensor"], "Tensor"] = field(compare=False)
     version: str | None = None
 
-    in_study_files = False
+    in_study_files, edits_patterns = False, True
 
     def prepare(self, scope: Scope, grid: Grid) -> About:
         if not callable(self.function):

@@ -50,14 +50,15 @@ class About:
 
 
 class Intervention(PreparedIntervention, InStudyFiles):
+    edits_patterns: ClassVar[bool] = False  # it needs no vector of a fixed width
     is_estimable: ClassVar[bool] = True  # from the gradient at the site that it edits
 
     def grid(self, scope: Scope, asked: Asked) -> Grid:
         """Its cells, from what the caller asked for."""
-        if asked.part == Part.PATTERN:
+        if asked.part == Part.PATTERN and not self.edits_patterns:
             raise StreambankError(
-                "Attention weights can be read, and cut with sb.Knockout. To change them otherwise, edit the site "
-                "'queries' or 'keys'."
+                f"{type(self).__name__} has no meaning for attention weights. Use Knockout, Apply, Freeze, Restore or "
+                "Replace with donors; or edit the site 'queries' or 'keys'."
             )
         asked = asked.in_one_cell(scope.spec) if asked.is_fixed else asked
         return Grid.parse(asked, Positions.parse(asked.positions, scope.layout), scope.spec)
@@ -103,6 +104,7 @@ class Planned:
     grid: Grid
     about: About
     placed: Placed
+    is_estimable: bool
 
     @classmethod
     def of(cls, intervention: Intervention, scope: Scope, grid: Grid) -> "Planned":
@@ -119,7 +121,8 @@ class Planned:
             grid.during_generation,
             grid.units,
         )
-        return cls(type(intervention).__name__, grid, about, placed)
+        is_estimable = own.is_estimable and grid.layers.sites[0].part != Part.PATTERN
+        return cls(type(intervention).__name__, grid, about, placed, is_estimable)
 
     def record(self) -> dict[str, object]:
         """A fixed edit as a store describes it. The hash covers all but the trials' own data."""

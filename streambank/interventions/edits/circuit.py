@@ -12,10 +12,11 @@ from streambank.interventions.edits.replace import DonorKeys, Replace
 from streambank.interventions.grid import Asked, Grid
 from streambank.interventions.registry import Study
 from streambank.interventions.scope import Scope
-from streambank.interventions.units import UnitLike, columns_of, read_group, require_units
+from streambank.interventions.units import UnitLike, read_group, require_units
 from streambank.interventions.vectors import VectorsLike
 from streambank.workers.engine.runs import Edit
 from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.model.sites import columns_of
 
 if TYPE_CHECKING:
     from streambank.workers.engine.runner import Runner

@@ -14,7 +14,7 @@ from streambank.workers.jobs.cells import Cell, Trial
 class Freeze(Intervention):
     """Keep the values of the run that has no edits at all, so that earlier edits don't pass through here."""
 
-    follows_unedited = True
+    follows_unedited = edits_patterns = True
 
     def sources(self, trial: Trial) -> Sequence[np.ndarray]:
         return [trial.tokens]

@@ -19,6 +19,7 @@ from streambank.interventions.scope import Scope
 from streambank.interventions.vectors import BySite, Repeated, Subspace, Vectors, VectorsLike
 from streambank.workers.engine.runs import Edit, Op
 from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.model.sites import Part
 
 if TYPE_CHECKING:
     from streambank.workers.engine.runner import Runner
@@ -47,6 +48,7 @@ class Replace(Intervention):
     along: VectorsLike = None
 
     per_trial = ("donor_values",)
+    edits_patterns = True
 
     @classmethod
     def from_study(  # type: ignore[override]
@@ -70,6 +72,8 @@ class Replace(Intervention):
         self.donor_values: DonorValues | None = None
         self.subspaces: BySite[list[Subspace]] | None = None
         has_trials = isinstance(self.source, xr.Dataset | xr.DataArray) and "trial" in self.source.dims
+        if grid.part == Part.PATTERN and (not has_trials or self.along is not None):
+            raise StreambankError("Attention weights are replaced whole, by a donor's. For means, use site='heads'.")
         about = (
             self._prepare_donors(scope, grid)
             if has_trials or self.donors is not None

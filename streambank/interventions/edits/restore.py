@@ -45,7 +45,7 @@ class Restore(Intervention):
     place: str = "span"
 
     per_trial = ("ranges",)
-    borrows_clean = corrupts = True
+    borrows_clean = corrupts = edits_patterns = True
 
     @classmethod
     def from_study(  # type: ignore[override]
