@@ -10,7 +10,7 @@ import xarray as xr
 from streambank.analysis import controls
 from streambank.analysis.errors import Clusters
 from streambank.analysis.intervals import RATE, Range, mean_interval, standard_error
-from streambank.analysis.sites import refuse_selection_by_flags
+from streambank.analysis.sites import has_exact, refuse_selection_by_flags
 from streambank.errors import StreambankError
 
 BLOCK_VALUES = 1 << 23  # 64 MiB for each per-trial metric at a time
@@ -105,7 +105,7 @@ def _pass_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
             found[name] = _Metric(values, _OWN_MEASURES.get(name, Range()), f"mean_{name}")
     if "number" in found:
         found["unparsed_rate"] = _Metric(found["number"].values.isnull() * 1.0, RATE, "unparsed_rate", is_level=False)
-    is_estimate = ~result.exact.variable if not prefix and "exact" in result.data_vars else False  # has no top token
+    is_estimate = ~result.exact.variable if not prefix and has_exact(result) else False  # has no top token
     counts = ((top >= 0) | is_estimate) & _counted(result)
     return {
         name: metric._replace(values=metric.values.where(counts).transpose(*counts.dims))
@@ -118,7 +118,7 @@ def _inputs(result: xr.Dataset) -> xr.Dataset:
         raise StreambankError("Expected the result of sb.sweep, with its trials.")
     refuse_selection_by_flags(result)
     names = [prefix + name for name in ("top_token", "logits", *measure_names(result)) for prefix in PASSES]
-    return result[[name for name in (*names, "exact") if name in result.data_vars]]
+    return result[[name for name in names if name in result]]
 
 
 def _counted(result: xr.Dataset) -> xr.Variable:
@@ -133,7 +133,6 @@ def trial_metrics(result: xr.Dataset) -> xr.Dataset:
     edited, clean = _pass_metrics(result, ""), _pass_metrics(result, "clean_")
     found = {metric.label: metric.values for metric in edited.values()}
     found |= {f"{name}_change": each.values - clean[name].values for name, each in edited.items() if each.is_level}
-    found |= {"exact": result.exact.variable} if "exact" in result.data_vars else {}
     return xr.Dataset(found, result.top_token.coords)
 
 
@@ -233,6 +232,5 @@ def metrics(result: xr.Dataset) -> xr.Dataset:
     if controls.control_dim(inputs):
         for name in [name for name in found if f"{name}_se" in found]:
             found |= controls.against_controls(name, found[name], inputs.control.variable)
-    found |= {"exact": inputs.exact.variable} if "exact" in inputs.data_vars else {}
     coords = {name: coord for name, coord in inputs.top_token.coords.items() if "trial" not in coord.dims}
     return xr.Dataset(found, coords, result.attrs)

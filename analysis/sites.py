@@ -202,3 +202,8 @@ def require_same_sites(parts: Sequence[xr.Dataset]) -> None:
 def require_finite(values: np.ndarray, where: str) -> None:
     if not np.isfinite(values).all():
         raise StreambankError(f"The activations at {where} hold NaN or inf. Drop those trials, or fix what made them.")
+
+
+def has_exact(result: xr.Dataset) -> bool:
+    """Whether a result says which of its cells are exact. A user's label of that name says something else."""
+    return "exact" in result and result["exact"].dtype == bool and "trial" not in result["exact"].dims

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from streambank.analysis.sites import has_exact
 from streambank.errors import StreambankError
 
 DETAIL = {"trial", "fold", "shuffle", "choice", "step"}  # the dimensions within a cell; all others make the grid
@@ -23,7 +24,7 @@ def _as_text(value: Any) -> Any:
 
 def with_exact(result: xr.Dataset) -> xr.Dataset:
     """With `exact` as a coordinate, if any values may be estimates. If the marks have been lost, all are."""
-    if "exact" in result and result["exact"].dtype == bool and "trial" not in result["exact"].dims:
+    if has_exact(result):
         return result.set_coords("exact")
     if result.attrs.get("method") in ESTIMATING:
         return result.assign_coords(exact=False)

@@ -7,7 +7,7 @@ import xarray as xr
 
 from streambank.analysis.sites import site_values
 from streambank.errors import StreambankError
-from streambank.interventions.sweeps import _model_and_trials
+from streambank.interventions.scope import model_and_trials
 
 
 def attention(
@@ -18,7 +18,7 @@ def attention(
         raise StreambankError("Give one trial of a dataset, as in sb.attention(ds.sel(trial=0)).")
     pattern = site_values(data, "pattern")
     options = {"tokenizer": tokenizer, "trust_remote_code": trust_remote_code}
-    _, words, _ = _model_and_trials(data, model, options, None)
+    _, words, _ = model_and_trials(data, model, options, None)
     pattern = pattern.isel(trial=0, missing_dims="ignore")
     pattern = pattern.isel(token=pattern["token"].values < int(pattern.n_tokens))
     texts = [words.decode([token]) for token in pattern.token_id.values]

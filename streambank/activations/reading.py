@@ -14,8 +14,7 @@ from streambank.analysis.intervals import Range, mean_interval, standard_error
 from streambank.analysis.sites import complete_trials, load, site_values, stored_sites
 from streambank.errors import StreambankError
 from streambank.interventions.readouts.choices import ReadoutLike, prepare_choices
-from streambank.interventions.scope import Scope
-from streambank.interventions.sweeps import _model_and_trials
+from streambank.interventions.scope import Scope, model_and_trials
 from streambank.layers import SITE_DIMS
 from streambank.models import model_attrs
 from streambank.workers.model.unembedding import Unembedding
@@ -38,7 +37,7 @@ class Reading:
     ) -> None:
         if not isinstance(data, xr.Dataset) or not stored_sites(data):
             raise StreambankError("Expected a dataset of activations, such as sb.open(path) gives.")
-        self.scope = Scope(*_model_and_trials(data, model, options, None))
+        self.scope = Scope(*model_and_trials(data, model, options, None))
         self.spec, self.data = self.scope.spec, self.scope.trials
         self.layers, self.positions = (np.atleast_1d(self.data[dim].values) for dim in CELL[1:])
         self.counted = complete_trials(self.data)

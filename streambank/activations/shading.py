@@ -13,7 +13,7 @@ from streambank.analysis.sites import with_trial_dim
 from streambank.errors import StreambankError, listing
 from streambank.inputs.continuations import Continuations
 from streambank.inputs.prompts import token_rows
-from streambank.interventions.sweeps import _model_and_trials
+from streambank.interventions.scope import model_and_trials
 from streambank.options import ModelOptions, takes_options
 
 MOST_TOKENS = 50_000  # each is 100 bytes of HTML, and a notebook slows with more
@@ -37,7 +37,7 @@ def shade_tokens(
     """
     if not isinstance(trials, xr.Dataset) or not isinstance(by, Probe | xr.DataArray):
         raise StreambankError("Give a selection of trials, then a fitted probe or a DataArray of values by token.")
-    _, tokenizer, tokenised = _model_and_trials(trials, model, options, None)
+    _, tokenizer, tokenised = model_and_trials(trials, model, options, None)
     prompts = token_rows(tokenised)
     if (count := sum(map(len, prompts))) > MOST_TOKENS:
         raise StreambankError(f"These trials have {count:,} tokens; up to {MOST_TOKENS:,} can be shown. Select fewer.")

@@ -70,7 +70,9 @@ class Method:
         cells = results.variables["top_token"][0]
 
         def marked(result: xr.Dataset, report: xr.Dataset) -> xr.Dataset:
-            return summary(result.assign(report.data_vars)).assign(report.data_vars)
+            """`exact` is a coordinate, so that it stays with any variable that is taken from the result."""
+            found = summary(result.assign_coords(exact=report.exact.variable))
+            return found.assign(report.drop_vars("exact").data_vars)
 
         if self.name == "gradient":
             none = xr.Dataset({"exact": (cells[1:], np.zeros([results.table.sizes[dim] for dim in cells[1:]], bool))})

@@ -30,6 +30,7 @@ class Study(Protocol):
     """What a section can refer to."""
 
     swept: xr.Dataset
+    site: str | None  # of the section that is being built, and so of its means and vectors
 
     def trials(self, selection: str | None) -> xr.Dataset: ...
 

@@ -19,9 +19,9 @@ from streambank.interventions.edits.replace import Replace
 from streambank.interventions.grid import Asked, Grid, Layer, as_list
 from streambank.interventions.plans import Work
 from streambank.interventions.readouts.choices import Choices, ReadoutLike, prepare_choices
-from streambank.interventions.scope import Scope, trial_keys
+from streambank.interventions.scope import Scope, model_and_trials, trial_keys
 from streambank.interventions.sweep_jobs import JOB_TOKENS
-from streambank.interventions.sweeps import _model_and_trials, sweep
+from streambank.interventions.sweeps import sweep
 from streambank.options import RunOptions, takes_options
 from streambank.workers.engine.runs import within
 from streambank.workers.executors.placement import Placement
@@ -67,7 +67,7 @@ def fit_subspace(
     """
     _check_data(trials, source, donors)
     _check_numbers(held_out, learning_rate, k=(k, 1), shuffles=(shuffles, 0), steps=(steps, 1), batch=(batch, 1))
-    placement, scope = Placement.of(options), Scope(*_model_and_trials(trials, model, options, None))
+    placement, scope = Placement.of(options), Scope(*model_and_trials(trials, model, options, None))
     ids, layers, positions = np.array(as_list(donors)), as_list(layer), {"swap": as_list(position)}
     swap = _plan_swap(Replace(source, ids), scope, Asked(layers, positions, False, site, heads, neurons, together=True))
     columns, where = _columns(swap.grid), _one_cell(swap.grid, heads, neurons)

@@ -11,11 +11,8 @@ import xarray as xr
 
 from streambank.analysis.groups import Names, as_names, group_ids
 from streambank.analysis.metrics import is_result_name, metrics
-from streambank.analysis.sites import model_id, with_trial_dim
 from streambank.errors import StreambankError
-from streambank.inputs.prompts import Prompting
-from streambank.inputs.tokenizer import Tokenizer, tokenizer_for
-from streambank.inputs.trials import carried, is_generation, trials_of
+from streambank.inputs.trials import carried
 from streambank.interventions.completions import Completions, sampling_of
 from streambank.interventions.edits.base import Fixed, Intervention, Planned, plan_fixed, require_own_seeds
 from streambank.interventions.grid import Asked, LayersLike, PositionsLike
@@ -23,17 +20,15 @@ from streambank.interventions.methods import Method
 from streambank.interventions.plans import Variables, Work, choice_variables, results_of, shared_attrs
 from streambank.interventions.readouts.base import Measure, prepare_measures
 from streambank.interventions.readouts.choices import Coords, ReadoutLike, ValuesLike, prepare_choices
-from streambank.interventions.scope import Scope
+from streambank.interventions.scope import Scope, model_and_trials
 from streambank.interventions.sweep_jobs import SweepJobs
 from streambank.interventions.units import UnitsLike
-from streambank.models import model_attrs, open_model, stored_model
-from streambank.options import JobOptions, PromptOptions, takes_options
+from streambank.models import model_attrs
+from streambank.options import JobOptions, takes_options
 from streambank.store.files import Location
 from streambank.store.fingerprints import fingerprint
-from streambank.store.plan import digest
 from streambank.values import leading_number
 from streambank.workers.executors.placement import Placement
-from streambank.workers.model.spec import ModelSpec
 
 log = logging.getLogger("streambank")
 LITTLE_PROBABILITY = 0.05  # on the choices; below it the model is mostly saying something else
@@ -88,7 +83,7 @@ def sweep(
         raise StreambankError("There is nothing to read. Give readout=[...], measure={...} or generate=N.")
     if sampling and not generate:
         raise StreambankError("Sampling applies to generated tokens. Give generate=N too.")
-    scope = Scope(*_model_and_trials(trials, model, options, out), allow_other_model, has_edits=bool(edits))
+    scope = Scope(*model_and_trials(trials, model, options, out), allow_other_model, has_edits=bool(edits))
     fixed = plan_fixed(edits, scope)
     swept = Planned.of(edit, scope, edit.grid(scope, Asked(layers, positions, False, site, heads, neurons)))
     present = swept.placed.present
@@ -132,35 +127,6 @@ def sweep(
     if choices and (share := float(result.clean_choice_prob.mean())) < LITTLE_PROBABILITY:
         log.info("Only %.2g%% of the clean pass's probability falls on the choices.", 100 * share)
     return result
-
-
-def _model_and_trials(
-    given: Any, model: Any, options: Mapping[str, Any], out: Location | None
-) -> tuple[ModelSpec, Tokenizer, xr.Dataset]:
-    if not isinstance(given, xr.Dataset):
-        if model is None:
-            raise StreambankError("A sweep from rows needs model= and template=.")
-        prompting = Prompting(options)
-        rows = prompting.read(given)
-        spec, tokenizer = open_model(model, options, out)
-        return spec, tokenizer, trials_of(rows, prompting, spec, tokenizer)
-    if unused := [name for name in ("revision", *PromptOptions.__annotations__) if options.get(name) is not None]:
-        raise StreambankError(f"These trials already have their tokens and their model. Leave `{unused[0]}` out.")
-    if "token_id" not in given or "revision" not in given.attrs:
-        raise StreambankError("This dataset has lost its tokens or its attributes. Give a selection from sb.open.")
-    spec = stored_model(given.attrs, model, options.get("dtype"), options.get("trust_remote_code", False))
-    trials, named = with_trial_dim(given), options.get("tokenizer")
-    if model_id(trials) != digest(trials.attrs["revision"]):
-        raise StreambankError(
-            "These trials are not from the model that their attributes name. Sweep one store at a time."
-        )
-    if named is None and model is None and trials.attrs.get("tokenizer") != trials.attrs["model"]:
-        named = trials.attrs.get("tokenizer")
-    tokenizer = tokenizer_for(spec, named)
-    if is_generation(trials):
-        prompting = Prompting({})
-        trials = trials_of(prompting.read(trials), prompting, spec, tokenizer).assign_coords(trial=trials.trial.values)
-    return spec, tokenizer, trials
 
 
 def _table(

@@ -32,7 +32,7 @@ class Vectors:
 
     def __init__(self, values: VectorsLike, shape: Mapping[str, int]) -> None:
         if isinstance(values, Probe):
-            values = values.direction.rename(label="vector") if values.direction.ndim > 1 else values.direction
+            values = values.direction.rename(label="vector") if "label" in values.direction.dims else values.direction
         self.dims, width = list(shape), math.prod(shape.values())
         values = values.resid if isinstance(values, xr.Dataset) and "resid" in values else values
         if not isinstance(values, xr.DataArray):

@@ -74,6 +74,7 @@ class _Sections:
         self.path, self.study, self.data, self.dry_run = path, study, data, dry_run
         self.place, self.options = pick(options, ClusterOptions), options
         self.swept = xr.Dataset()
+        self.site: str | None = None
         self.rows: dict[str, np.ndarray] = {}
         for name, selection in study.selections.items():
             if data is not None:
@@ -94,7 +95,7 @@ class _Sections:
 
     def means(self, selection: str) -> xr.DataArray:
         data = self._selected(selection)
-        return _stand_in(data) if self.dry_run else sb.mean_activations(data, **self.place)
+        return _stand_in(data, self.site) if self.dry_run else sb.mean_activations(data, site=self.site, **self.place)
 
     def vectors(self, keys: VectorKeys) -> xr.DataArray:
         if set(keys) == {"file"}:
@@ -104,12 +105,12 @@ class _Sections:
         high, low = self._selected(keys["high"]), self._selected(keys["low"])
         if not self.dry_run:
             more = {name: value for name, value in keys.items() if name not in ("high", "low")}
-            return sb.steering_vectors(high, low, **more, **self.place)  # type: ignore[arg-type]
+            return sb.steering_vectors(high, low, site=self.site, **more, **self.place)  # type: ignore[arg-type]
         is_control = np.arange(1 + keys.get("shuffles", 0)) > 0
         with_controls = (
-            _stand_in(high).expand_dims(vector=len(is_control)).assign_coords(control=("vector", is_control))
+            _stand_in(high, self.site).expand_dims(vector=len(is_control)).assign_coords(control=("vector", is_control))
         )
-        return with_controls if is_control.any() else _stand_in(high)
+        return with_controls if is_control.any() else _stand_in(high, self.site)
 
     def probe(self, name: str, layer: int | str, position: str) -> "sb.Probe | xr.DataArray":
         """One of the study's probes, fitted on all its trials at one site."""

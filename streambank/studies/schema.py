@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, StrictInt, StrictStr, StringConstra
 
 from streambank.inputs.prompts import Prompting
 from streambank.interventions.edits.base import Fixed, Intervention
+from streambank.interventions.grid import Asked
 from streambank.interventions.readouts.base import Measure
 from streambank.interventions.registry import InStudyFiles, Study, kinds_of
 from streambank.options import PromptOptions
@@ -60,6 +61,8 @@ class OneOf(Strict):
 
     def build(self, study: Study) -> Any:
         (name,) = self.model_fields_set & set(self.kinds)
+        where = {key: getattr(self, key, None) for key in ("site", "heads", "neurons")}
+        study.site = Asked(**where).part.label if any(each is not None for each in where.values()) else None  # type: ignore[arg-type]
         return self.kinds[name].from_study(study, **getattr(self, name).model_dump(exclude_unset=True))
 
 

@@ -1,5 +1,7 @@
 """Edits inside blocks, path patching, circuits and gradient estimates, against plain hooks and autograd."""
 
+import json
+
 import inside
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import reference as ref
 import tiny
 import torch
 import xarray as xr
+from commands import invoke
 
 import streambank as sb
 from streambank.interventions.screening import most_missed
@@ -188,7 +191,7 @@ SMALL = np.random.default_rng(0).normal(size=32) * 1e-3
 def test_estimates_of_a_small_edit_are_its_exact_effects(case, options):
     edit = sb.Steer(SMALL, [-1, 2], during_generation=True)
     exact, estimate = case.sweep(edit, **options | {"steps": 0}), case.sweep(edit, **options, method="gradient")
-    assert not estimate.exact.any() and estimate.top_token_change_rate.isnull().all()
+    assert not estimate.logit_diff.exact.any() and estimate.top_token_change_rate.isnull().all()
     for name in ["logits", *options.get("measure", ())]:
         wanted, found = (each[name] - each[f"clean_{name}"] for each in (exact, estimate))
         assert abs(found - wanted).max() < 0.05 * abs(wanted).max(), name
@@ -226,7 +229,7 @@ def test_a_screen_has_the_largest_cells_exact_and_says_which(model, tmp_path):
     sizes, is_exact = abs(exact.logit_diff_change.values), found.exact.values
     assert is_exact.ravel()[np.argsort(-sizes.ravel())[:5]].all() and is_exact[:, 1:].mean() < 0.5
     for name in ("logits", "top_token", "choice_prob"):
-        xr.testing.assert_allclose(found[name].where(found.exact), exact[name].where(found.exact), atol=1e-4)
+        np.testing.assert_allclose(found[name].where(found.exact), exact[name].where(found.exact), atol=1e-4)
     assert found.screen_cutoff == pytest.approx(np.sort(sizes.ravel())[-5], abs=1e-4) and found.screen_agreement > 0.8
     assert found.screen_missed_at_most > 0 and found.attrs["method"] == "screen"
     xr.testing.assert_identical(case.sweep(case.swap, **options, method="screen", top=5, out=tmp_path).load(), found)
@@ -273,3 +276,25 @@ def test_the_bound_on_misses_is_hypergeometric():
 def test_refusals(ds, edit, options, message):
     with pytest.raises(sb.StreambankError, match=message):
         sb.sweep(ds.isel(trial=[0]), edit, readout=CHOICES, **options)
+
+
+def test_a_study_file_reaches_heads_paths_and_estimates(model, tmp_path):
+    read = {"readout": CHOICES, "positions": ["CC"], "trials": "few"}
+    sweeps = {
+        "ablation": {"replace": {"means": "rest"}, "site": "heads", "method": "screen", "top": 2},
+        "steering": {"steer": {"high": "few", "low": "rest"}, "heads": {"pair": ["1.0", "2.3"]}, "method": "gradient"},
+        "path": {"pathpatch": {"donors": {"pool": "rest"}, "to": {"queries": ["3.1"]}}, "layers": [1]},
+        "circuit": {"circuit": {"keep": ["1.1"], "means": "rest"}},
+    }
+    (tmp_path / "rows.json").write_text(json.dumps(tiny.make_rows(10)))
+    study = {"model": str(model), "data": "rows.json", "out": "out", "template": tiny.TEMPLATE}
+    study["extract"] = {"positions": ["CC"], "sites": ["heads"]}
+    study["selections"] = {"few": {"where": {"label": 1}}, "rest": {"exclude": ["few"]}}
+    study["sweeps"] = {name: read | each for name, each in sweeps.items()}
+    (tmp_path / "study.yaml").write_text(json.dumps(study))
+    assert invoke("run", tmp_path / "study.yaml") == 0
+    ds, found = sb.open(tmp_path / "out/activations.zarr"), sb.open(tmp_path / "out/sweep-ablation.zarr")
+    means = sb.mean_activations(ds.sel(trial=ds.label == 0), site="heads")
+    expected = sb.sweep(ds.sel(trial=ds.label == 1), sb.Replace(means), site="heads", readout=CHOICES)
+    np.testing.assert_allclose(found.logits, expected.logits, atol=1e-4)
+    assert not sb.open(tmp_path / "out/sweep-steering.zarr").logit_diff_change.exact.any()

@@ -27,7 +27,7 @@ class GradientPass:
     def __init__(self, model: "PreTrainedModel", blocks: nn.ModuleList, borrow: Borrow, runs: Sequence[Run]) -> None:
         self.model, self.blocks, self.runs = model, blocks, runs
         self.length = max(len(run.tokens) for run in runs)
-        self.editing = Editing(borrow)
+        self.editing = Editing(borrow, self.length)
         for i, run in enumerate(runs):
             self.editing.add(run, run.edits, 0, len(run.tokens), i * self.length)
         self.values: dict[Site, Tensor] = {}  # of the last `forward`, in its graph

@@ -109,7 +109,8 @@ class Results:
     ) -> xr.Dataset:
         """For variables that the driver works out all at once. A finished store spares the call of `compute`."""
         if out is None:
-            return compute().assign(summary(compute()).data_vars)
+            found = compute()
+            return found[list(self.variables)].assign(summary(found).data_vars)
         whole, store = replace(self, block={}), Store.find(out)
         if store:
             store.plan.require_same(store.url, self.kind, whole._settings({}))
@@ -124,7 +125,7 @@ class Results:
         arrays = self._arrays()
         if store.generation == 0:  # the summary goes in before the store is first marked finished
             extra = summary(open_store(store.url, partial=True))
-            store.revise(store.plan, extra.drop_vars(list(extra.coords)))
+            store.revise(store.plan, extra.drop_vars([name for name in extra.coords if name in store.plan.arrays]))
         store.finish()
         result = open_store(store.url)
         if WORK in store.plan.settings:

@@ -46,6 +46,7 @@ class Circuit(Intervention):
         value: float | None = None,
         donors: DonorKeys | None = None,
     ) -> Self:
+        study.site = study.site or "heads"
         given = Replace.from_study(study, means, value, donors)
         return cls(keep, given.source, given.donors)
 

@@ -51,6 +51,7 @@ class PathPatch(Intervention):
         to: dict[str, list[str]] | None = None,
         through_mlps: bool = True,
     ) -> Self:
+        study.site = study.site or "heads"
         given = Replace.from_study(study, means, value, donors)
         return cls(given.source, given.donors, to, through_mlps)
 

@@ -37,11 +37,19 @@ class Activation(Measure):
 
     @classmethod
     def from_study(  # type: ignore[override]
-        cls, study: Study, layer: int | str, position: str, probe: str | None = None, **vectors: Unpack[VectorKeys]
+        cls,
+        study: Study,
+        layer: int | str,
+        position: str,
+        probe: str | None = None,
+        of: str = "resid",
+        **vectors: Unpack[VectorKeys],
     ) -> Self:
         if probe is not None and vectors:
             raise StreambankError("Give `activation` a probe or vectors, not both.")
-        return cls(layer, position, study.vectors(vectors) if probe is None else study.probe(probe, layer, position))
+        study.site = of
+        along = study.vectors(vectors) if probe is None else study.probe(probe, layer, position)
+        return cls(layer, position, along, of)
 
     def prepare(self, scope: Scope) -> None:
         probe = self.along if isinstance(self.along, Probe) else None
