@@ -154,10 +154,11 @@ def judge(found: Findings, measured: Mapping[str, Effect], lost: Effect | None) 
     """For each claim that this format's experiments test, the verdict overall and of each part."""
     parts = {}
     if measured:
-        parts[ORDER] = {name: order(effect) for name, effect in measured.items()}
+        void = {"patching": UNCLEAR} if "patching" in found.sweeps and "patching" not in measured else {}
+        parts[ORDER] = {name: order(effect) for name, effect in measured.items()} | void
         if parts[ORDER].get("steering") == SUPPORTED and shuffle_p_value(found.sweeps["shuffles"]) > 0.05:
             parts[ORDER]["steering"] = UNCLEAR
-        parts[CONTROLS] = {name: controls(effect) for name, effect in measured.items()}
+        parts[CONTROLS] = {name: controls(effect) for name, effect in measured.items()} | void
     if found.probes:
         parts[VARIANCE] = {
             "probes": adds_variance(found.probes.get("confidence")),

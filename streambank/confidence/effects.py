@@ -12,6 +12,7 @@ import streambank as sb
 from streambank.confidence.findings import Findings
 
 CONFIDENCE = "expected_confidence_change"  # every pass has one, whereas a generated rating can be unreadable
+LEAST_ON_CLASSES = 0.05  # of the probability; below it, their logits are no rating
 UNITS = {
     "steering": "expected confidence",
     "patching": "logit difference regained",
@@ -114,11 +115,20 @@ def steering_effect(result: xr.Dataset) -> Effect:
     return pooled([gap / 2], _floor(CONFIDENCE, result))
 
 
+def patching_fault(result: xr.Dataset) -> str | None:
+    """Why there is nothing for a restored activation to regain, if there is not."""
+    if (share := float(result.corrupt_choice_prob.mean())) < LEAST_ON_CLASSES:
+        return f"with its answer corrupted, the model stops rating: the classes hold {share:.1%} of its probability"
+    if not float((result.clean_logit_diff - result.corrupt_logit_diff).mean()) > _floor("logit_diff", result):
+        return "corrupting the answer does not lower the logit difference"
+    return None
+
+
 def effects(found: Findings) -> dict[str, Effect]:
     made = {}
     if result := found.sweeps.get("steering"):
         made["steering"] = steering_effect(result)
-    if result := found.sweeps.get("patching"):
+    if (result := found.sweeps.get("patching")) and not patching_fault(result):
         corrupt = sb.trial_metrics(result.assign(logits=result.corrupt_logits)).logit_diff
         made["patching"] = pooled([sb.trial_metrics(result).logit_diff - corrupt], _floor("logit_diff", result))
     if result := found.sweeps.get("ablation"):

@@ -66,18 +66,17 @@ def _store(context: Context, found: Findings, sites: dict[str, Any]) -> xr.Datas
 
 def _probe(context: Context, found: Findings, store: xr.Dataset) -> None:
     """Each has a grid of its own, so that a target that can't be probed does not stop the others."""
-    confidence = {"target": found.behaviour.measure, "kind": "continuous"}
+    confidence = {"target": found.behaviour.measure, "kind": "continuous", "covariates": list(BASELINES)}
     grids: dict[str, dict[str, Any]] = {
-        "correctness": {"data": store, "target": "correct", "kind": "classes"},
+        # The mean alone, as in the paper: six unpenalised columns can separate a few wrong answers by chance.
+        "correctness": {"data": store, "target": "correct", "kind": "classes", "covariates": ["logprob"]},
         "confidence": {"data": store, **confidence},
         "control": {"data": store.sel(position=["PANL", CONTROL_SITE]), "against": CONTROL_SITE, **confidence},
     }
     for name, grid in grids.items():
         out = context.out.store(f"{found.name}-probe-{name}")
         try:
-            found.probes[name] = sb.probe(
-                **grid, covariates=list(BASELINES), seed=context.seed, out=out, **context.place
-            )
+            found.probes[name] = sb.probe(**grid, seed=context.seed, out=out, **context.place)
         except sb.UnfitTargetError as error:
             found.skipped[f"probes for {name}"] = str(error)
 

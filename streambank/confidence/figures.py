@@ -82,9 +82,7 @@ def _swaps(judged: Judged) -> Iterator[Shown]:
 
 def _steering(found: Findings) -> Iterator[Shown]:
     if result := found.sweeps.get("steering"):
-        caption = (
-            "High (green) and low (red) confidence vectors, added at one site, as in the paper's figures 2 and 16."
-        )
+        caption = "The high-confidence vector, added or taken away at one site, as in the paper's figures 2 and 16."
         answer = [CONTROL_SITE, "last answer"]
         yield _show("steering", "Steering", caption, result.drop_sel(position=answer), _BOTH)
         caption = "The same at the colon before the answer, a control, and at its last token (the paper's figure 10)."
@@ -119,10 +117,8 @@ def _probes(found: Findings) -> Iterator[Shown]:
     for name in [name for name in ("correctness", "confidence") if name in found.probes]:
         result = found.probes[name]
         sites = [label for label in (*MAIN, CONTROL_SITE, "FCC", "question 3") if label in result.position]
-        caption = (
-            "Held-out scores, as in the paper's figure 6. Unique is what they add to six summaries of the answer's "
-            "log-probabilities (dashed)."
-        )
+        baseline = "mean log-probability" if name == "correctness" else "log-probabilities, in six summaries"
+        caption = f"Held-out scores, as in the paper's figure 6. Unique is beyond the answer's {baseline} (dashed)."
         caption += " The dotted line is the model's own confidence." * (name == "correctness")
         shown = _show(f"probe-{name}", f"Probes for {name}", caption, result.sel(position=sites), ["score", "unique"])
         shown.figure.axes[0].axhline(float(result.baseline_score.mean()), color="0.3", linestyle="--", linewidth=1)

@@ -14,7 +14,7 @@ def _cell(value: Any) -> str:
     if pd.isna(value):
         return "–"
     if isinstance(value, float):
-        return f"{value:.3g}" if abs(value) >= 1 else f"{round(value, 3) + 0:.3f}"  # adding 0 drops the sign of -0
+        return f"{round(value, 3) + 0:.3f}"  # adding 0 drops the sign of -0
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from streambank.confidence import claims, sentences
 from streambank.confidence.context import Context, log
+from streambank.confidence.effects import patching_fault
 from streambank.confidence.figures import figures
 from streambank.confidence.findings import Findings, Study
 from streambank.confidence.flow import flow_figure
@@ -110,6 +111,8 @@ def _notes(found: Findings, settings: Settings) -> list[str]:
             f"Patching takes trials that were confident in {phase}. "
             f"Its mean embeddings are by place in the {settings.mean_embedding}."
         )
+        if fault := patching_fault(found.sweeps["patching"]):
+            notes.append(f"Patching is inconclusive, and its recoveries mean nothing, because {fault}.")
     for name, result in found.probes.items():
         if failed := int((~result.converged & result.score.notnull()).sum()):
             notes.append(f"{failed} probes for {name} did not converge.")

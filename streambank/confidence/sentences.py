@@ -41,7 +41,7 @@ MEANINGS = {
 
 
 def _order(judged: Judged) -> str:
-    parts = {name: judged.verdicts[ORDER][name] for name in judged.effects}
+    parts = {name: verdict for name, verdict in judged.verdicts[ORDER].items() if name != "overall"}
     count = sum(verdict == SUPPORTED for verdict in parts.values())
     text = f"{count} of {len(parts)} experiments show that order."
     panl, cc = (claims.onset(judged.effects["swap"], position) for position in ("PANL", "CC"))

@@ -9,7 +9,7 @@ from scipy import stats
 
 from streambank.confidence import claims, routes
 from streambank.confidence.claims import REFUTED, SUPPORTED, UNCLEAR
-from streambank.confidence.effects import CONFIDENCE, Effect, by_donor, pooled
+from streambank.confidence.effects import CONFIDENCE, Effect, by_donor, patching_fault, pooled
 
 EARLY, LATE, FLAT = np.array([0, 1, 0, 0.0]), np.array([0, 0, 1, 1.0]), np.zeros(4)
 
@@ -91,6 +91,12 @@ def judge(rivals=0, unannounced=True, swap=EARLY):
 
 def test_steering_must_beat_every_shuffled_vector():
     assert [judge(rivals)[claims.ORDER]["steering"] for rivals in (0, 1)] == [SUPPORTED, UNCLEAR]
+
+
+@pytest.mark.parametrize(("share", "corrupt", "is_void"), [(0.06, 0.8, False), (0.04, 0.8, True), (0.9, 0.95, True)])
+def test_patching_needs_a_rating_that_was_lowered(share, corrupt, is_void):
+    levels = {"clean_logit_diff": 1.0, "corrupt_logit_diff": corrupt, "logit_diff_floor": 0.1}
+    assert bool(patching_fault(xr.Dataset({"corrupt_choice_prob": share, **levels}))) == is_void
 
 
 def test_automatic():
