@@ -8,8 +8,17 @@ import sys
 
 import streambank as sb
 
-NAMES = ["John", "Mary", "Tom", "Anna", "James", "Sarah", "David", "Laura", "Paul", "Emma", "Mark", "Alice"]
-TEMPLATE = "Then, {first} and {second} went to the {place}. {giver} gave a {thing} to"
+NAMES = (
+    "John Mary Tom Anna James Sarah David Laura Paul Emma Mark Alice Kevin Rachel Brian Megan Eric Lisa Adam Amy "
+    "Ryan Nicole Jason Emily Scott Erin Daniel Karen Robert Susan"
+).split()
+STORIES = [
+    "Then, {a} and {b} walked to the {place}. {giver} handed a {thing} to",
+    "Later, {a} and {b} met at the {place}. {giver} wanted to give a {thing} to",
+    "After {a} and {b} left the {place}, {giver} gave a {thing} to",
+    "When {a} and {b} found a {thing} at the {place}, {giver} chose to give it to",
+    "Then, {a} and {b} talked for an hour, and at last {giver} said to",
+]
 
 
 def prompts(count):
@@ -18,15 +27,18 @@ def prompts(count):
     for i in range(count):
         io, s, a, b, c = draw.sample(NAMES, 5)
         scene = {"place": draw.choice(["store", "park", "school"]), "thing": draw.choice(["book", "ring", "drink"])}
-        rows.append(scene | {"first": (io, s)[i % 2], "second": (s, io)[i % 2], "giver": s, "io": io})
-        others.append(scene | {"first": a, "second": b, "giver": c})
-    return [sb.tokenize("openai-community/gpt2", each, template=TEMPLATE, bos=True) for each in (rows, others)]
+        story = STORIES[i % len(STORIES)]
+        rows.append({"text": story.format(a=(io, s)[i % 2], b=(s, io)[i % 2], giver=s, **scene), "giver": s, "io": io})
+        others.append({"text": story.format(a=a, b=b, giver=c, **scene), "giver": c})
+    prompt = {"template": "{text}", "inside": {"giver#-1": "text"}}
+    return [sb.tokenize("openai-community/gpt2", each, **prompt) for each in (rows, others)]
 
 
-def paths(trials, others, position, to=None):
+def paths(trials, others, position, to=None, layers=None):
     """Each head's effect along one path, as a share of the clean logit difference."""
     edit = sb.PathPatch(others, donors=others.trial, to=to)
-    result = sb.sweep(trials, edit, positions=[position], readout={"io": " {io}", "s": " {giver}"}, correct="io")
+    readout = {"io": " {io}", "s": " {giver}"}
+    result = sb.sweep(trials, edit, layers=layers, positions=[position], readout=readout, correct="io")
     return (result.logit_diff_change / result.clean_logit_diff).squeeze("position").rename("share of logit difference")
 
 

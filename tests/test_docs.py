@@ -67,3 +67,13 @@ def test_causal_tracing_finds_the_subject_early_and_the_last_token_late():
 
 def test_a_trace_is_probed():
     assert example("probe_trace")["scores"](questions=6).score.max() > 0.3
+
+
+def test_path_patching_finds_the_published_name_movers_and_what_they_read():
+    """The heads are those of Wang et al., 2023."""
+    circuit = example("ioi_circuit")
+    pairs = circuit["prompts"](10)
+    movers = circuit["strongest"](circuit["paths"](*pairs, "tokens[-1]", layers=[9, 10, 11]), 3)
+    assert set(movers) == {(9, 9), (9, 6), (10, 0)}
+    reading = circuit["paths"](*pairs, "tokens[-1]", {"queries": movers}, layers=[7, 8])
+    assert set(circuit["strongest"](reading, 3)) <= {(7, 3), (7, 9), (8, 6), (8, 10)}

@@ -124,7 +124,7 @@ class Probe(Strict):
 
 class Sweep(OneEdit):
     trials: str | None = None
-    layers: list[Layer] | dict[str, list[Layer]] | None = None
+    layers: Layer | list[Layer] | dict[str, list[Layer]] | None = None
     positions: str | list[str] | dict[str, str | list[str]] | None = None
     site: str | None = None
     heads: Units | dict[str, Units] | None = None

@@ -56,7 +56,7 @@ class Runner:
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
         own_dtype = torch.autocast(self.device.type, enabled=False)  # the caller's would change every number
-        with MODEL_LOCK, torch.no_grad(), own_dtype, attention_kernels(self.device):
+        with MODEL_LOCK, torch.inference_mode(False), torch.no_grad(), own_dtype, attention_kernels(self.device):
             training = [module for module in self.model.modules() if module.training]
             self.model.eval()
             try:
