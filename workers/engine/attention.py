@@ -194,7 +194,8 @@ class _Group:
     """Bundles of about one size, padded into a batch, in the order in which they join."""
 
     def __init__(self, plan: AttentionPlan, bundles: Sequence[Bundle]) -> None:
-        bundles = sorted(bundles, key=lambda bundle: bundle.queries[bundle.queries >= 0][0])
+        # A bundle that spans several prompts lists its runs prompt by prompt, so its first query may not join first.
+        bundles = sorted(bundles, key=lambda bundle: bundle.queries[bundle.queries >= 0].min())
         self.is_square, self.first_slot = all(bundle.is_square for bundle in bundles), plan.first_slot
         self.tokens = _pad([bundle.queries for bundle in bundles], -1)
         self.slots = _pad([bundle.slots for bundle in bundles], -1, KEY_STEP)
