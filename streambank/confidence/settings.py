@@ -86,6 +86,8 @@ _QWEN = {
     "swap": 200,
     "layers": list(range(28)),
 }
+# Sized so that the demo takes four minutes on two cores. Swaps get more trials, as those with one donor count as one.
+_MINI = {"pilot": 40, "questions": 160, "stored": 70, "vectors": 15, "calibration": 15, "swap": 10}
 
 
 def _small(depth: int, trials: int) -> dict[str, Any]:
@@ -104,7 +106,7 @@ def _presets(depth: int) -> dict[str, dict[str, Any]]:
         "qwen-2.5-7b": _QWEN,
         "scaled": {},
         "cpu": _small(depth, 40) | {"pilot": 48, "questions": 620, "stored": 260},
-        "mini": _small(depth, 24) | {"pilot": 40, "questions": 200, "stored": 80, "vectors": 15, "calibration": 15},
+        "mini": _small(depth, 14) | _MINI,
     }
 
 
