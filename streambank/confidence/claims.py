@@ -42,7 +42,7 @@ TESTS = {
         "At some layer, the R² for confidence that PANL's activations add to six summaries of the answer's "
         f"log-probabilities must have a corrected 95% interval above {SMALLEST_R2}; and so must what they add to those "
         "and the answer colon's activations, which know the question but not the answer. It is not supported if, for "
-        "either, every layer's interval is below that."
+        "either, every layer's interval is below that. PANL never counts as adding more than it scores alone."
     ),
     RETRIEVED: (
         "Confidence is retrieved from PANL, and not computed just in time. Each route is cut in every layer, and "
@@ -126,13 +126,20 @@ def retrieval(lost: Effect) -> dict[str, str]:
 
 
 def adds_variance(probes: xr.Dataset | None) -> str:
-    """Whether PANL adds to the baseline of these probes."""
+    """Whether PANL adds to the baseline of these probes.
+
+    A baseline that overfits scores below zero, and anything then adds to it. So PANL must also predict by itself.
+    """
     if probes is None:
         return UNCLEAR
     site, freedom = probes.sel(position="PANL"), probes.sizes["fold"] - 1
     widening = stdtrit(freedom, 1 - 0.025 / probes.sizes["layer"]) / stdtrit(freedom, 0.975)
-    low, high = ((site.unique + widening * (end - site.unique)).values for end in (site.unique_low, site.unique_high))
-    return _above(low, high, SMALLEST_R2)
+
+    def bound(end: str) -> np.ndarray:
+        ends = [site[name] + widening * (site[f"{name}_{end}"] - site[name]) for name in ("unique", "score")]
+        return np.minimum(ends[0].values, ends[1].values)
+
+    return _above(bound("low"), bound("high"), SMALLEST_R2)
 
 
 def most_of(verdicts: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import xarray as xr
 
 from streambank.confidence import claims, routes
@@ -57,14 +58,16 @@ def _controls(judged: Judged) -> str:
 
 def _variance(judged: Judged) -> str:
     def best(probes: xr.Dataset) -> float:
-        return float(probes.unique.sel(position="PANL").max())
+        site = probes.sel(position="PANL")
+        return float(np.minimum(site.unique.values, site.score.values).max())
 
     probes = judged.found.probes
     if not {"confidence", "control"} <= set(probes):
         return "The probes could not be fitted."
     baseline = float(probes["confidence"].baseline_score.sel(position="PANL").mean())
+    explained = f"of {baseline:.2f}" if baseline >= 0 else "below zero"
     return (
-        f"Log-probabilities give an R² of {baseline:.2f}. "
+        f"Log-probabilities give an R² {explained}. "
         f"At its best layer PANL adds {best(probes['confidence']):.2f} to them, and {best(probes['control']):.2f} to "
         "them and the colon before the answer."
     )

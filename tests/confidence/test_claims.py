@@ -70,11 +70,16 @@ def test_retrieval(changes, verdict):
     assert claims.all_of(claims.retrieval(lost).values()) == verdict
 
 
-@pytest.mark.parametrize(("unique", "verdict"), [(0.0165, SUPPORTED), (0.0155, UNCLEAR), (0.0035, REFUTED)])
-def test_variance(unique, verdict):
+@pytest.mark.parametrize(
+    ("unique", "score", "verdict"),
+    [(0.0165, 0.5, SUPPORTED), (0.0155, 0.5, UNCLEAR), (0.0035, 0.5, REFUTED), (4.0, 0.0, REFUTED)],
+)
+def test_variance(unique, score, verdict):
     """Over two layers, a margin of 0.005 widens to 0.0063: t(4) is 3.50 at 98.75%, and 2.78 at 97.5%."""
-    gain = xr.DataArray([[0.0], [unique]], {"layer": [0, 1], "position": ["PANL"]})
-    probes = xr.Dataset({"unique": gain, "unique_low": gain - 0.005, "unique_high": gain + 0.005}, {"fold": range(5)})
+    probes = xr.Dataset(coords={"layer": [0, 1], "position": ["PANL"], "fold": range(5)})
+    for name, value in {"unique": unique, "score": score}.items():
+        for end, margin in {"": 0, "_low": -0.005, "_high": 0.005}.items():
+            probes[name + end] = ("layer", "position"), np.array([[0], [value]]) + margin
     assert claims.adds_variance(probes) == verdict
 
 
