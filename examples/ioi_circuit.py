@@ -51,6 +51,6 @@ if __name__ == "__main__":
     direct = paths(trials, others, "tokens[-1]")
     movers = strongest(direct, 3)
     inhibitors = strongest(paths(trials, others, "tokens[-1]", {"queries": movers}), 4)
-    induction = strongest(paths(trials, others, "giver", {"values": inhibitors}), 4)
+    induction = strongest(paths(trials, others, "giver#-1", {"values": inhibitors}), 4)
     print("Name movers:", movers, "\nTheir queries come from:", inhibitors, "\nWhose values come from:", induction)
     sb.plot(direct, kind="heatmap", path=sys.argv[1] if len(sys.argv) > 1 else "circuit.png")
