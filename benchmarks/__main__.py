@@ -1,4 +1,4 @@
-"""`make bench`: run the benchmarks, and write their tables into docs/performance.md."""
+"""`make bench`: run the benchmarks, and write their tables to benchmarks/results/tables.md."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ PARTS = {
     "storage": storage.run,
     "scaling": scaling.run,
 }
-RESULTS, PAGE = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs" / "performance.md"
+RESULTS = Path(__file__).parent / "results"
 
 
 def main():
@@ -42,10 +42,9 @@ def main():
             rows.append(asdict(row))
         peers.close()
         (RESULTS / f"{part}.json").write_text(json.dumps(rows))
-    if all((RESULTS / f"{part}.json").exists() for part in PARTS):
-        rows = [Row(**row) for part in PARTS for row in json.loads((RESULTS / f"{part}.json").read_text())]
-        marked = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
-        PAGE.write_text(marked.sub(lambda _: tables(rows), PAGE.read_text("utf-8")), "utf-8")
+    kept = [path for part in PARTS if (path := RESULTS / f"{part}.json").exists()]
+    rows = [Row(**row) for path in kept for row in json.loads(path.read_text())]
+    (RESULTS / "tables.md").write_text(tables(rows), "utf-8")
 
 
 main()

@@ -50,7 +50,7 @@ def indirect_object():
 def long_prompts(data):
     text = " ".join(f"{row['question']} {row['answer']}." for row in questions(data, 40)).split()
     template = "{before} The code word is {word}. {after} The code word is"
-    row = {"before": " ".join(text[:105]), "after": " ".join(text[105:145])}
+    row = {"before": " ".join(text[:85]), "after": " ".join(text[85:118])}
     trials, donors = (sb.tokenize(MODELS["SmolLM2"], [row | {"word": w}], template=template) for w in ("red", "blue"))
     name = f"SmolLM2, a prompt of {trials.n_tokens.item()} tokens"
     return Task(name, MODELS["SmolLM2"], trials, donors, [" red", " blue"])

@@ -231,7 +231,7 @@ def lens_names(runner, site):
 def visiting(peer, runner, site, ids, visits, **options):
     """The logits, with `visits[layer]` called on the values of a site."""
     if peer == "TransformerLens":
-        hooks = [(lens_names(runner, site)[i], lambda x, hook, f=visit: f(x)) for i, visit in visits.items()]
+        hooks = [(lens_names(runner, site)[i], lambda x, hook, f=visit: f(x) or x) for i, visit in visits.items()]
         return runner.model.run_with_hooks(ids, fwd_hooks=hooks, **options)
     modules = projections(runner, site)
     if peer == "nnsight":
