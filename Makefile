@@ -9,7 +9,7 @@ demo: .venv/ready
 	$(BIN)/streambank demo
 
 test: .venv/dev-ready
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
