@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import re
 from dataclasses import asdict
 from pathlib import Path
 

@@ -8,10 +8,11 @@ import sys
 
 import streambank as sb
 
-NAMES = (
-    "John Mary Tom Anna James Sarah David Laura Paul Emma Mark Alice Kevin Rachel Brian Megan Eric Lisa Adam Amy "
-    "Ryan Nicole Jason Emily Scott Erin Daniel Karen Robert Susan"
-).split()
+NAMES = [
+    *("John", "Mary", "Tom", "Anna", "James", "Sarah", "David", "Laura", "Paul", "Emma", "Mark", "Alice", "Kevin"),
+    *("Rachel", "Brian", "Megan", "Eric", "Lisa", "Adam", "Amy", "Ryan", "Nicole", "Jason", "Emily", "Scott", "Erin"),
+    *("Daniel", "Karen", "Robert", "Susan"),
+]
 STORIES = [
     "Then, {a} and {b} walked to the {place}. {giver} handed a {thing} to",
     "Later, {a} and {b} met at the {place}. {giver} wanted to give a {thing} to",
