@@ -1,7 +1,5 @@
 """Keeping one store to one tokenizer: the same ids from another would stand for other text."""
 
-import json
-
 import numpy as np
 
 from streambank.errors import StreambankError
@@ -15,14 +13,15 @@ from streambank.workers.model.spec import ModelSpec
 
 # Tells apart tokenizers that share a vocabulary but normalise or split text in other ways.
 _SAMPLE = "The  CAFÉ's ﬁrst 12345.6 rows,\n\n\tare (naïve) 東京 e\u0301! "
+SAMPLED_PIECES = 4096  # of its own vocabulary, whose text it must split alike: hashing all its merges takes 0.4 s
 SAMPLED_TRIALS = 64  # enough to meet most kinds of text, and quick to tokenise
 
 
 def tokenizer_id(words: Tokenizer) -> str:
     """A hash of what a tokenizer does. Its file would not do, since each release of its library writes it anew."""
-    merges = json.loads(words.backend.to_str())["model"].get("merges", [])
-    pairs = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
-    return digest([words.backend.get_vocab(), pairs, words.backend.encode(_SAMPLE, add_special_tokens=False).ids])
+    size = words.backend.get_vocab_size()
+    text = _SAMPLE + words.backend.decode(list(range(0, size, 1 + size // SAMPLED_PIECES)))
+    return digest([words.vocabulary, words.backend.encode(text, add_special_tokens=False).ids])
 
 
 def require_same_tokenizer(store: Store, prompting: Prompting, words: Tokenizer, spec: ModelSpec) -> None:

@@ -117,8 +117,15 @@ def test_a_stored_probe_is_refused_or_right_whatever_is_changed(tmp_path):
         *{"covariates": "other", "against": "a", "groups": "pair", "folds": "part", "penalties": 3}.items(),
         *{"kind": None, "shuffles": 1, "seed": 1, "keep_massive": True}.items(),
     ]
+    changes.append(("site", "mlp"))
     assert set(inspect.signature(sb.probe).parameters) - set(dict(changes)) == {"out", "gpu", "workers", "address"}
-    call = {"data": data, "target": "level", "kind": "classes", "penalties": 1, "out": tmp_path / "out"}
+    call = {
+        "data": data.assign(mlp=data.resid[::-1].variable),
+        "target": "level",
+        "kind": "classes",
+        "penalties": 1,
+        "out": tmp_path / "out",
+    }
     first = sb.probe(**call)
     for name, value in changes:
         with pytest.raises(sb.StreambankError, match="made with different"):
@@ -178,8 +185,9 @@ def test_many_classes_stay_within_their_memory_budget(monkeypatch):
     np.testing.assert_allclose(sb.probe(data, "word", **options).score, expected.score, atol=1e-3)
 
 
-def test_ctrl_c_stops_a_job_and_its_thread():
-    steps = []
+def test_ctrl_c_stops_a_job_and_its_thread(request):
+    steps, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)  # a background process ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def endless():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

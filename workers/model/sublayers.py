@@ -86,7 +86,7 @@ def _lacks(model: "PreTrainedModel", part: Part, reason: str) -> UnsupportedMode
 
 def require_attention_interface(model: "PreTrainedModel", blocks: nn.ModuleList, part: Part) -> None:
     if not model._supports_attention_backend or mixes_tokens_outside_attention(blocks):
-        what = "Knockout" if part == Part.ATTENTION else f"The site {part.label!r}"
+        what = f"The site {part.label!r}" if part < Part.ATTENTION else "The site 'pattern' or a Knockout"
         raise UnsupportedModelError(
             f"{what} needs a model whose tokens meet only through transformers' attention interface. This one's do "
             "not; the other edits and sites work with it."
