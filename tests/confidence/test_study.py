@@ -199,7 +199,8 @@ def test_an_unusable_model_stops_at_the_pilot(tmp_path, capsys):
     assert not summary["usable"] and {summary[claim] for claim in CLAIMS} == {"inconclusive"}
     assert all(path.name.startswith("pilot-") for path in tmp_path.glob("out/stores/*"))
     said = sb.open(tmp_path / "out/stores/pilot-yes-no-confidence.zarr").completion.values
-    assert "no usable confidence" in printed and any(repr(text) in summary["findings"][1] for text in said)
+    assert "no usable confidence" in " ".join(printed.split())  # wherever its lines break
+    assert any(repr(text) in summary["findings"][1] for text in said)
 
 
 def test_studies_stand_side_by_side_with_one_of_the_first_release(studies, tmp_path, capsys):

@@ -98,6 +98,8 @@ def site_shape(model: "PreTrainedModel", blocks: nn.ModuleList, site: Site) -> d
     config, part = model.config.get_text_config(), site.part
     if part.is_in_attention:
         require_attention_interface(model, blocks, part)
+    if part in (Part.ATTENTION, Part.PATTERN):
+        return {"head": config.num_attention_heads}
     module = _tapped(model, blocks[site.layer], Site(site.layer, Part.HEADS) if part.is_in_attention else site)
     if part in (Part.ATTN, Part.MLP):
         return {"hidden": config.hidden_size}
@@ -105,8 +107,6 @@ def site_shape(model: "PreTrainedModel", blocks: nn.ModuleList, site: Site) -> d
     if part == Part.NEURONS:
         return {"neuron": width}
     heads = config.num_attention_heads
-    if part in (Part.ATTENTION, Part.PATTERN):
-        return {"head": heads}
     sharing = getattr(attention_of(blocks[site.layer]), "num_key_value_groups", 1)
     return {"head": heads // sharing if part in (Part.KEYS, Part.VALUES) else heads, "head_dim": width // heads}
 
