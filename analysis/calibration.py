@@ -6,13 +6,13 @@ import numpy as np
 import xarray as xr
 
 from streambank.analysis.errors import Estimate
-from streambank.analysis.intervals import rate_interval
+from streambank.analysis.intervals import auroc_interval, rate_interval
 from streambank.analysis.scoring import auroc
 from streambank.errors import StreambankError
 
 
 def calibration(confidence: Any, correct: Any, bins: int = 10) -> xr.Dataset:
-    """Expected calibration error over equal bins of [0, 1], AUROC, and the reliability curve for `sb.plot`.
+    """Expected calibration error over equal bins of [0, 1], AUROC with its interval, and the curve for `sb.plot`.
 
     Trials where either is NaN are left out; `n` counts the rest.
     """
@@ -48,9 +48,19 @@ def calibration(confidence: Any, correct: Any, bins: int = 10) -> xr.Dataset:
     }
     summary = {
         "ece": np.nansum(count * np.abs(accuracy - mean)) / len(stated),
-        "auroc": auroc(right[:, None], stated[:, None]),
+        **_auroc(right, stated),
         "n": len(stated),
     }
     return xr.Dataset(
         {name: ("bin", values) for name, values in curve.items()} | summary, {"bin": (np.arange(bins) + 0.5) / bins}
     )
+
+
+def _auroc(right: np.ndarray, stated: np.ndarray) -> dict[str, float]:
+    """With a score interval, which has width even when a few trials happen to be in perfect order."""
+    area = auroc(right[:, None], stated[:, None])
+    low = high = np.nan
+    if not np.isnan(area):
+        per_class = 2 * right.sum() * (1 - right).sum() / len(right)  # the harmonic mean of the classes' sizes
+        low, high = map(float, auroc_interval(np.array(area), per_class))
+    return {"auroc": area, "auroc_low": low, "auroc_high": high}

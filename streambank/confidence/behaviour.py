@@ -41,18 +41,12 @@ class Calibration:
 
     @property
     def auroc(self) -> float:
-        return float(self.curve.auroc) if self.curve is not None and all(self.counts) else np.nan
+        return np.nan if self.curve is None else float(self.curve.auroc)
 
     @property
-    def margin(self) -> float:
-        """Of the AUROC's 95% interval, by Hanley and McNeil's formula."""
-        area, (right, wrong) = self.auroc, self.counts
-        variance = (
-            area * (1 - area)
-            + (right - 1) * (area / (2 - area) - area**2)
-            + (wrong - 1) * (2 * area**2 / (1 + area) - area**2)
-        )
-        return 1.96 * float(np.sqrt(variance / max(1, right * wrong)))
+    def interval(self) -> tuple[float, float]:
+        """The AUROC's, at 95%."""
+        return (np.nan, np.nan) if self.curve is None else (float(self.curve.auroc_low), float(self.curve.auroc_high))
 
 
 @dataclass(frozen=True)
@@ -108,7 +102,7 @@ class Behaviour:
             return self.rating_fault
         if len(self.table) < FEWEST_ANSWERS:
             return f"only {len(self.table)} questions got a plain answer"
-        if not self.calibration.auroc - self.calibration.margin > 0.5:
+        if not self.calibration.interval[0] > 0.5:
             return "it is not shown to tell right answers from wrong (AUROC's 95% interval is not above 0.5)"
         return None
 

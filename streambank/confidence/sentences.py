@@ -108,11 +108,11 @@ def about_claim(claim: str, judged: Judged | None) -> str:
 
 
 def about_confidence(model: str, behaviour: Behaviour) -> str:
-    calibration = behaviour.calibration
+    auroc, (low, high) = behaviour.calibration.auroc, behaviour.calibration.interval
     return (
         f"{model} answered {behaviour.table.correct.mean():.0%} of {len(behaviour.table):,} questions correctly. Under "
         f"the {behaviour.form.name} prompt, its confidence tells right answers from wrong, with an AUROC of "
-        f"{calibration.auroc:.2f} ± {calibration.margin:.2f}."
+        f"{auroc:.2f} (95% interval: {low:.2f} to {high:.2f})."
     )
 
 

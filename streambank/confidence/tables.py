@@ -14,6 +14,7 @@ from streambank.confidence.judged import Judged
 from streambank.confidence.sentences import what_it_said
 
 GEMMA, QWEN = "Gemma 3 27B (62 layers)", "Qwen 2.5 7B (28 layers)"
+ENDS = ["95% low", "95% high"]
 PEAK_COLUMNS = ["prompt", "experiment", "position", "peak layer", "effect", "SE", "onset layer", "noise floor", "n"]
 
 
@@ -39,7 +40,7 @@ def _ratings(behaviour: Behaviour) -> dict[str, Any]:
         "valid rating": f"{behaviour.valid:.0%}" if len(behaviour.table) else None,
         "spread (SD)": behaviour.spread,
         "AUROC": behaviour.calibration.auroc,
-        "± (95%)": behaviour.calibration.margin,
+        **dict(zip(ENDS, behaviour.calibration.interval)),
     }
 
 
@@ -139,7 +140,7 @@ def _knockouts(judged: Judged) -> list[dict[str, Any]]:
             "prompt": judged.found.name,
             "route": route,
             "gap closed": lost.peak(route).size,
-            **dict(zip(["95% low", "95% high"], np.ravel(lost.bounds(route)).tolist())),
+            **dict(zip(ENDS, np.ravel(lost.bounds(route)).tolist())),
             "change rate": result.change_rate.values.item(),
             "n": lost.trials,
             "paper's change rate (Gemma, class)": paper.KNOCKOUTS.get(route),
