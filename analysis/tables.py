@@ -10,7 +10,8 @@ from streambank.errors import StreambankError
 
 DETAIL = {"trial", "fold", "shuffle", "choice", "step"}  # the dimensions within a cell; all others make the grid
 ESTIMATING = ("gradient", "screen")  # the methods of a sweep that give estimates
-_KEPT_LABELS = ("exact", "token_text")  # a lone variable's table can't be read without these
+TOKEN_TEXT = "token_text"  # the coordinate that names a result's tokens
+_KEPT_LABELS = ("exact", TOKEN_TEXT)  # a lone variable's table can't be read without these
 
 
 def _as_text(value: Any) -> Any:

@@ -13,15 +13,10 @@ NOISE = 0.4  # about three times the spread of GPT-2's token embeddings
 
 
 def tracing(repeats=10):
-    return sb.sweep(
-        [FACT] * repeats,  # each repeat gets noise of its own
-        sb.Restore("subject", noise=NOISE),
-        model="openai-community/gpt2",
-        template="{prompt}",
-        inside={"subject": "prompt"},
-        positions="each",
-        readout=[" Paris"],
-    )
+    rows = [FACT] * repeats  # each repeat gets noise of its own
+    trials = sb.tokenize("openai-community/gpt2", rows, template="{prompt}", inside={"subject": "prompt"})
+    result = sb.sweep(trials, sb.Restore("subject", noise=NOISE), positions="each", readout=[" Paris"])
+    return sb.label_tokens(result, trials)
 
 
 if __name__ == "__main__":

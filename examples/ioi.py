@@ -17,14 +17,14 @@ def patching_map():
     with tempfile.TemporaryDirectory() as out:
         rows = [{"giver": "Mary"}, {"giver": "John"}]
         ds = sb.extract("openai-community/gpt2", rows, template=TEMPLATE, bos=True, out=out)
-        result = sb.sweep(
-            ds, sb.Replace(ds, donors=[1, 0]), layers=LAYERS, positions="each", readout=[" John", " Mary"]
-        )
+        swap = sb.Replace(ds, donors=[1, 0])
+        result = sb.label_tokens(sb.sweep(ds, swap, layers=LAYERS, positions="each", readout=[" John", " Mary"]), ds)
     patched, plain = (
         each.sel(choice=" John") - each.sel(choice=" Mary") for each in (result.logits, result.clean_logits)
     )
     clean, corrupted = plain.values
-    return ((patched.sel(trial=1) - corrupted) / (clean - corrupted)).rename("share of the logit difference restored")
+    restored = (patched.sel(trial=1, drop=True) - corrupted) / (clean - corrupted)
+    return restored.rename("share of the logit difference restored")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from .activations.probing import probe as probe
 from .activations.shading import shade_tokens as shade_tokens
 from .activations.span_tokens import span_tokens as span_tokens
 from .activations.token_dataset import TokenDataset as TokenDataset
+from .activations.token_text import label_tokens as label_tokens
 from .activations.transfer import probe_transfer as probe_transfer
 from .activations.verification import verify as verify
 from .analysis.calibration import calibration as calibration

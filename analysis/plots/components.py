@@ -1,6 +1,6 @@
 """`sb.plot_pca`: the trials at one site, on their first two principal components."""
 
-from typing import Any, cast
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -9,15 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from streambank.analysis.massive import massive_trials, report_massive
-from streambank.analysis.plots.canvas import COLOURS, STYLE, Plot, panels
-from streambank.analysis.plots.marks import cell_name
+from streambank.analysis.plots.canvas import COLOURS, MARKERS, STYLE, Plot, literal, panels
+from streambank.analysis.plots.names import cell_name
 from streambank.analysis.prefixes import same_in_every_trial
 from streambank.analysis.probing.targets import Target, read_target
 from streambank.analysis.sites import Data, Features, as_dataset, complete_trials, load, model_id, require_finite
 from streambank.errors import StreambankError, listing
 
-MARKERS = "o^s"  # with the colours, they tell this many classes apart:
-MOST_CLASSES = len(MARKERS) * len(COLOURS)
+MOST_CLASSES = 21  # whose legend fits beside the panel
 MISSING = "0.75"  # the grey of a trial that has no label
 
 
@@ -59,15 +58,14 @@ def plot_pca(
         raise StreambankError(f"{by!r} has too many values to tell apart. Use a column with up to {MOST_CLASSES}.")
     points, shares = _components(values)
     with matplotlib.rc_context(STYLE):
-        ax = ax or panels(1, height=4.0)[1][0]
-        _draw_points(ax, points, labels)
+        figure, (drawn,) = panels(1, given=ax)
+        _draw_points(drawn, points, labels)
         note = f" ({len(left_out)} of massive norm left out)" if left_out else ""
         xlabel, ylabel = (f"PC {i} ({share:.1%} of the variance)" for i, share in enumerate(shares, 1))
-        ax.set(title=f"{where}: {len(points):,} trials{note}", xlabel=xlabel, ylabel=ylabel)
-        ax.set_aspect("equal", "datalim")  # or else distances would mislead
-    figure = cast(Figure, ax.figure.figure)  # the whole, if `ax` is in a subfigure
+        drawn.set(title=f"{where}: {len(points):,} trials{note}", xlabel=xlabel, ylabel=ylabel)
+        drawn.set_aspect("equal", "datalim")  # or else distances would mislead
     if path is not None:
-        figure.write(path) if isinstance(figure, Plot) else figure.savefig(path)
+        Plot.write(figure, path)
     return figure
 
 
@@ -96,11 +94,13 @@ def _draw_points(ax: Axes, points: np.ndarray, labels: Target | None) -> None:
     if labels.classes is None:
         x, y = points[~missing].T
         drawn = ax.scatter(x, y, c=labels.values[~missing], cmap="viridis", **style)
-        ax.figure.colorbar(drawn, ax=ax, label=labels.name)
+        ax.figure.colorbar(drawn, ax=ax, label=literal(labels.name))
     for i, name in enumerate(labels.classes or ()):
         marker, colour = MARKERS[i % len(MARKERS)], COLOURS[i % len(COLOURS)]
-        ax.scatter(*points[labels.values == i].T, marker=marker, color=colour, label=f" {name}", **style)
+        ax.scatter(*points[labels.values == i].T, marker=marker, color=colour, label=f" {literal(name)}", **style)
     if labels.classes:
-        ax.legend(title=labels.name, loc="upper left", bbox_to_anchor=(1, 1), markerscale=(20 / style["s"]) ** 0.5)
+        ax.legend(
+            title=literal(labels.name), loc="upper left", bbox_to_anchor=(1, 1), markerscale=(20 / style["s"]) ** 0.5
+        )
     elif missing.any():
         ax.legend()

@@ -7,6 +7,7 @@ import xarray as xr
 
 from streambank.analysis.sites import site_values
 from streambank.errors import StreambankError
+from streambank.inputs.continuations import Continuations
 from streambank.interventions.scope import model_and_trials
 
 
@@ -18,8 +19,9 @@ def attention(
         raise StreambankError("Give one trial of a dataset, as in sb.attention(ds.sel(trial=0)).")
     pattern = site_values(data, "pattern")
     options = {"tokenizer": tokenizer, "trust_remote_code": trust_remote_code}
-    _, words, _ = model_and_trials(data, model, options, None)
+    _, own_tokenizer, _ = model_and_trials(data, model, options, None)
+    words = Continuations(own_tokenizer)
     pattern = pattern.isel(trial=0, missing_dims="ignore")
     pattern = pattern.isel(token=pattern["token"].values < int(pattern.n_tokens))
-    texts = [words.decode([token]) for token in pattern.token_id.values]
+    texts = [words.text([token]) for token in pattern.token_id.values.tolist()]
     return pattern.assign_coords(token_text=("token", np.array(texts, object)))

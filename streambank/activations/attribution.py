@@ -9,6 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from streambank.activations.reading import CELL, Reading
+from streambank.activations.token_text import with_token_text
 from streambank.analysis.groups import Names
 from streambank.analysis.sites import stored_sites
 from streambank.errors import StreambankError, listing
@@ -68,7 +69,7 @@ def direct_effects(
     attrs = {"kind": "direct effects", "before_soft_cap": reading.unembedding.response[1]}
     result = reading.result(found, {f"mean_{name}": values for name, values in found.items()}, attrs)
     numbers = {dim: np.arange(units[site]) for site in units for dim in _EFFECTS[site][1]}
-    return result.sel(layer=blocks).assign_coords({"layer": blocks, **numbers})
+    return with_token_text(result.sel(layer=blocks).assign_coords({"layer": blocks, **numbers}), reading.scope)
 
 
 def _units(reading: Reading, sites: Iterable[str] | str | None, blocks: list[int]) -> dict[str, int]:

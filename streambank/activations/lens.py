@@ -7,6 +7,7 @@ import torch
 import xarray as xr
 
 from streambank.activations.reading import CELL, Reading, Variables
+from streambank.activations.token_text import with_token_text
 from streambank.analysis.groups import Names
 from streambank.errors import StreambankError
 from streambank.interventions.readouts.choices import ReadoutLike
@@ -45,7 +46,7 @@ def logit_lens(
         logits = found["logits"].values
         final = None if correct else logits[:, reading.layers.tolist().index(reading.spec.n_layers - 1)]
         averaged["logit_diff"] = xr.Variable(CELL, (logits * reading.contrast(final)[:, None]).sum(-1))
-    return reading.result(found, averaged, {"kind": "lens", "scale": scale})
+    return with_token_text(reading.result(found, averaged, {"kind": "lens", "scale": scale}), reading.scope)
 
 
 def _read(reading: Reading, scale: str) -> Variables:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import matplotlib
 import pandas as pd
 
-from streambank.analysis.plots.canvas import STYLE, Plot, panels
+from streambank.analysis.plots.canvas import STYLE, Plot, literal, panels
 from streambank.confidence.claims import CLAIMS
 from streambank.confidence.effects import UNITS
-from streambank.confidence.flow import SITES
+from streambank.confidence.flow import SITES, short_name
 from streambank.confidence.pages import embedded, write_page
 from streambank.errors import StreambankError
 from streambank.studies.outputs import Location, Outputs
@@ -60,7 +60,7 @@ class _Finished:
 
     @property
     def name(self) -> str:
-        return f"{self.summary['settings']['model'].rstrip('/').rpartition('/')[2]}, {self.prompt}"
+        return f"{short_name(self.summary['settings']['model'])}, {self.prompt}"
 
     def verdicts(self) -> dict[str, Any]:
         claims = {claim: self.summary.get(claim, "not judged") for claim in CLAIMS}
@@ -105,7 +105,7 @@ def _figure(layers: pd.DataFrame, names: list[str]) -> Plot:
             ax.hlines(rows, onsets.PANL, onsets.CC, color="0.75", zorder=0)
             for position, marker in MARKERS.items():
                 ax.plot(onsets[position], rows, marker, color=SITES[position][1], label=position, alpha=0.85)
-            ax.set_yticks(rows, names)
+            ax.set_yticks(rows, map(literal, names))
             ax.set(title=experiment, xlim=(0, 1.03), ylim=(len(names) - 0.5, -0.5))
         figure.supxlabel("relative depth at which the effect reaches half its peak", fontsize=9)
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")

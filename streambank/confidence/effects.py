@@ -43,11 +43,12 @@ class Effect:
             return np.full(values.shape[1], np.nan)
         return values.std(0, ddof=len(self.sizes)) / np.sqrt(len(values))
 
-    def bounds(self, position: str) -> tuple[np.ndarray, np.ndarray]:
-        """A 95% interval at each layer, corrected for the number of layers."""
+    def bounds(self, position: str, corrected: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """A 95% interval at each layer. The claims correct it for the number of layers; figures do not."""
         values = self.at(position)
         freedom = len(self.sizes) * (min(self.sizes) - 1)  # as if no group were larger than the smallest
-        margin = stdtrit(freedom, 1 - 0.025 / values.shape[1]) * self.error(position)
+        tail = 0.025 / values.shape[1] if corrected else 0.025
+        margin = stdtrit(freedom, 1 - tail) * self.error(position)
         return values.mean(0) - margin, values.mean(0) + margin
 
     def peak(self, position: str) -> Peak:
@@ -56,10 +57,12 @@ class Effect:
         return Peak(self.values.layer.values.tolist()[at], float(means[at]), float(self.error(position)[at]))
 
     def curves(self, name: str) -> xr.Dataset:
-        """The mean and its standard error, by layer and position, as `sb.plot` takes them."""
-        errors = np.stack([self.error(position) for position in self.values.position.values], 1)
-        found = {name: self.values.mean("trial"), f"{name}_se": (("layer", "position"), errors)}
-        return xr.Dataset({**found, f"{name}_floor": self.floor})
+        """The mean, its standard error and its interval, by layer and position, as `sb.plot` takes them."""
+        positions = self.values.position.values
+        low, high = zip(*(self.bounds(position, corrected=False) for position in positions))
+        spread = {"se": [self.error(position) for position in positions], "low": low, "high": high}
+        found = {f"{name}_{part}": (("layer", "position"), np.stack(each, 1)) for part, each in spread.items()}
+        return xr.Dataset({name: self.values.mean("trial"), **found, f"{name}_floor": self.floor})
 
 
 def pooled(groups: Sequence[xr.DataArray], floor: float, trials: int | None = None) -> Effect:

@@ -77,7 +77,10 @@ def _swaps(judged: Judged) -> Iterator[Shown]:
             "swapped. It is read on a probe at CC in the last swept layer, and on the rating. The paper lacks this."
         )
         title = "Swaps along the confidence direction"
-        yield _show("direction", title, caption, _conditions(by_swap), list(names.values()), "lines")
+        shown = _show("direction", title, caption, _conditions(by_swap), list(names.values()), "lines")
+        for ax in shown.figure.axes:
+            ax.set_ylabel(f"shift in {ax.get_ylabel()}")
+        yield shown
 
 
 def _steering(found: Findings) -> Iterator[Shown]:
@@ -102,7 +105,7 @@ def _replacements(found: Findings) -> Iterator[Shown]:
     if result := found.sweeps.get("patching"):
         caption = (
             "The answer's embeddings become means, and one clean activation is put back, as in the paper's figure 3. "
-            "Grey is the clean run. An undefined recovery is left blank. The answer colon comes before what is "
+            "An undefined recovery is left blank. The answer colon comes before what is "
             "corrupted, so it can recover nothing."
         )
         levels = ["logit_diff", "change_rate", "top_confidence"]
@@ -118,18 +121,23 @@ def _probes(found: Findings) -> Iterator[Shown]:
         result = found.probes[name]
         sites = [label for label in (*MAIN, CONTROL_SITE, "FCC", "question 3") if label in result.position]
         baseline = "mean log-probability" if name == "correctness" else "log-probabilities, in six summaries"
-        caption = f"Held-out scores, as in the paper's figure 6. Unique is beyond the answer's {baseline} (dashed)."
-        caption += " The dotted line is the model's own confidence." * (name == "correctness")
+        caption = f"Held-out scores, as in the paper's figure 6. Unique is beyond the answer's {baseline}."
         shown = _show(f"probe-{name}", f"Probes for {name}", caption, result.sel(position=sites), ["score", "unique"])
-        shown.figure.axes[0].axhline(float(result.baseline_score.mean()), color="0.3", linestyle="--", linewidth=1)
+        _mark_level(shown.figure.axes[0], float(result.baseline_score.mean()), "log-probability", "-.", "left")
         if name == "correctness":
-            shown.figure.axes[0].axhline(found.behaviour.calibration.auroc, color="0.3", linestyle=":", linewidth=1)
+            _mark_level(shown.figure.axes[0], found.behaviour.calibration.auroc, "its own confidence", ":", "right")
         yield shown
         caption = "Question 3 is its third token; class 0, where there is one, is the first class name's first token."
         yield _show(f"probe-{name}-all", f"Probes for {name}, at every position", caption, result, "score", "heatmap")
     if control := found.probes.get("control"):
         caption = "What PANL adds to the log-probabilities and the answer colon's activations together."
         yield _show("probe-control", "Beyond the control site", caption, control.sel(position=["PANL"]), "unique")
+
+
+def _mark_level(ax: Any, level: float, label: str, dashes: str, side: str) -> None:
+    ax.axhline(level, color="0.3", linestyle=dashes, linewidth=1)
+    x = {"left": 0.01, "right": 0.99}[side]
+    ax.text(x, level, label, transform=ax.get_yaxis_transform(), ha=side, va="bottom", fontsize=7.5, color="0.2")
 
 
 def _knockouts(found: Findings, window: int) -> Iterator[Shown]:
@@ -153,9 +161,11 @@ def _peaks(judged: Judged) -> Iterator[Shown]:
         return
     peaks = xr.Dataset(coords={"position": MAIN})
     for name, effect in judged.effects.items():
-        for suffix, values in zip(("_layer", "", "_se"), zip(*map(effect.peak, MAIN))):
-            peaks[name + suffix] = "position", list(values)
-        peaks[f"{name}_floor"] = effect.floor
-    units = "; ".join(f"{name}: {UNITS[name]}" for name in judged.effects)
-    caption = f"Each position's largest effect, as in the paper's figure 19. Units are, for {units}."
-    yield _show("peaks", "Peak effects", caption, peaks, list(judged.effects), "bars")
+        layers = xr.DataArray([effect.peak(position).layer for position in MAIN], {"position": MAIN})
+        at_peak = effect.curves(name).sel(position=layers.position, layer=layers)
+        peaks = peaks.merge(at_peak.reset_coords("layer").rename(layer=f"{name}_layer"))
+    caption = "Each position's largest effect, as in the paper's figure 19."
+    shown = _show("peaks", "Peak effects", caption, peaks, list(judged.effects), "bars")
+    for ax, name in zip(shown.figure.axes, judged.effects):
+        ax.set(title=name, xlabel=UNITS[name])
+    yield shown

@@ -3,7 +3,7 @@
 import matplotlib
 from matplotlib.ticker import MaxNLocator
 
-from streambank.analysis.plots.canvas import COLOURS, STYLE, Plot
+from streambank.analysis.plots.canvas import COLOURS, MARKERS, STYLE, Plot, literal
 from streambank.confidence.effects import Effect
 
 SITES = {
@@ -14,20 +14,24 @@ SITES = {
 }
 
 
+def short_name(model: str) -> str:
+    return model.rstrip("/").rpartition("/")[2]
+
+
 def flow_figure(swap: Effect, model: str, depth: int) -> Plot:
     layers = swap.values.layer.values
     with matplotlib.rc_context(STYLE):
         figure = Plot(figsize=(7.4, 3.9), layout="constrained")
         ax = figure.subplots()
-        for position, (label, colour) in SITES.items():
-            mean, error = swap.at(position).mean(0), swap.error(position)
+        for (position, (label, colour)), marker in zip(SITES.items(), MARKERS):
+            mean, interval = swap.at(position).mean(0), swap.bounds(position, corrected=False)
             style = {"linestyle": "--", "linewidth": 1.2} if position == "PANL+1" else {"linewidth": 2}
-            ax.plot(layers, mean, marker="o", markersize=3.5, color=colour, label=label, **style)
-            ax.fill_between(layers, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+            ax.plot(layers, mean, marker=marker, markersize=4, color=colour, label=label, **style)
+            ax.fill_between(layers, *interval, color=colour, alpha=0.15, linewidth=0)
         ax.axhline(0, color="0.8", linewidth=0.6, zorder=0)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.set(xlabel=f"layer, of {depth}", ylabel="shift in confidence towards the donor")
-        ax.set_title(f"Where confidence is, in {model.rstrip('/').rpartition('/')[2]}", loc="left")
+        ax.set_title(literal(f"Where confidence is, in {short_name(model)}"), loc="left")
         figure.legend(title="Swapped at", loc="outside right upper", alignment="left")
-        figure.supxlabel(f"Bands are one standard error; {swap.trials} trials.", fontsize=8, color="0.35")
+        figure.supxlabel(f"Bands are 95% intervals; {swap.trials} trials.", fontsize=8, color="0.35")
     return figure

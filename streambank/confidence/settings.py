@@ -86,7 +86,7 @@ _QWEN = {
     "swap": 200,
     "layers": list(range(28)),
 }
-# Sized so that the demo takes four minutes on two cores. Swaps get more trials, as those with one donor count as one.
+# Sized so that the demo takes a few minutes on two cores. Swaps get more trials, as those with one donor count as one.
 _MINI = {"pilot": 40, "questions": 160, "stored": 70, "vectors": 15, "calibration": 15, "swap": 10}
 
 

@@ -3,13 +3,17 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy import stats
 
 from streambank.confidence import claims, routes
+from streambank.confidence.behaviour import Behaviour
 from streambank.confidence.claims import REFUTED, SUPPORTED, UNCLEAR
 from streambank.confidence.effects import CONFIDENCE, Effect, by_donor, patching_fault, pooled
+from streambank.confidence.flow import SITES, flow_figure
+from streambank.confidence.formats import SHIPPED
 
 EARLY, LATE, FLAT = np.array([0, 1, 0, 0.0]), np.array([0, 0, 1, 1.0]), np.zeros(4)
 
@@ -134,3 +138,19 @@ def test_intervals_cover_when_both_kinds_of_donor_are_used_over_and_over():
     shift = xr.DataArray(values, {"trial": range(400), "layer": range(2000), "position": ["PANL"]})
     found = pooled([by_donor(shift.assign_coords(donor=("trial", across)), within)], 0)
     assert 0.93 < np.mean(abs(found.at("PANL").mean(0)) < stats.t.ppf(0.975, 39) * found.error("PANL")) < 0.98
+
+
+def test_a_figures_band_is_each_layers_own_t_interval():
+    swap = effect(dict.fromkeys(SITES, EARLY), margin=0.3)
+    low, high = stats.ttest_1samp(swap.at("PANL"), 0).confidence_interval()
+    curves = swap.curves("shift").sel(position="PANL")
+    np.testing.assert_allclose([curves.shift_low, curves.shift_high], [low, high])
+    band = flow_figure(swap, "model", 4).axes[0].collections[1].get_paths()[0].vertices[:, 1]
+    assert [band.min(), band.max()] == pytest.approx([low.min(), high.max()])
+
+
+def test_one_wrong_answer_that_happens_to_be_rated_lowest_does_not_make_confidence_usable():
+    """That happens by chance one time in eight."""
+    table = pd.DataFrame({"stated": np.linspace(0.1, 0.8, 8), "correct": np.arange(8) > 0})
+    behaviour = Behaviour(SHIPPED["class"], None, table, None)
+    assert behaviour.calibration.auroc == 1 and "not shown" in behaviour.fault
