@@ -27,7 +27,15 @@ def test_the_manuals_code_runs(tmp_path, monkeypatch):
             for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
                 if line.startswith("streambank "):
                     assert invoke(*shlex.split(line, comments=True)[1:]) == 0, line
+            if page.name == "README.md" and language == "python":
+                check_the_readmes_finding(names)
     assert ran > 15 and (tmp_path / "probe.png").exists()
+
+
+def check_the_readmes_finding(names):
+    ds, capitals = names["ds"], names["capitals"]
+    assert not set(ds.answer.values[capitals]) & set(ds.answer.values[~capitals])
+    assert float(names["probe"].score(ds.sel(trial=~capitals))) == pytest.approx(0.996, abs=0.005)
 
 
 def test_links_lead_somewhere():
