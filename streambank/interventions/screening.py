@@ -10,6 +10,7 @@ from streambank.analysis.metrics import leading_effect
 RISK = 0.05  # that more cells are missed than the bound says
 FIRST_ROUND = 2  # times `top`, of the largest cells: estimates are seldom wrong enough for a top cell to rank lower
 LEAST_SAMPLE = 30  # cells; none of them missed bounds the share of misses at a tenth
+NEVER_ESTIMATED = ("top_token", "choice_prob")
 
 
 def screen(
@@ -43,7 +44,7 @@ def screen(
             break
         count *= 2
     varies = is_run.sum() > 2 and found[is_run].std() > 0 and guess[is_run].std() > 0
-    return _with_unedited(result, estimates, is_live.reshape(effects.shape), effects.dims).assign(
+    return _with_unedited(result, xr.Variable(effects.dims, is_live.reshape(effects.shape))).assign(
         exact=(effects.dims, (is_run | ~is_live).reshape(effects.shape)),
         screen_agreement=np.corrcoef(found[is_run], guess[is_run])[0, 1] if varies else np.nan,
         screen_cutoff=cutoff if is_run.any() else np.nan,
@@ -54,26 +55,29 @@ def screen(
 
 
 def _merged(result: xr.Dataset, exact: xr.Dataset, names: Iterable[str]) -> xr.Dataset:
-    """With the variables of each pass that `exact` ran."""
-    ran = {prefix: exact[f"{prefix}top_token"].variable >= 0 for prefix in ("", "null_")}
-    return result.assign(
-        {
-            prefix + name: exact[prefix + name].variable.where(ran[prefix], result[prefix + name].variable)
-            for prefix in ran
-            for name in names
-        }
-    )
+    """With the variables of each pass that `exact` ran.
+
+    Its clean pass rounds in its own way, and its cells share that rounding. So the other cells move onto that pass.
+    """
+    base = "corrupt_" if "corrupt_top_token" in exact else "clean_"
+    merged = {name: exact[name].variable for name in exact.data_vars if str(name).startswith(("clean_", "corrupt_"))}
+    for prefix, before in (("", base), ("null_", "clean_")):
+        ran = exact[f"{prefix}top_token"].variable >= 0
+        for name in names:
+            earlier = result[prefix + name].variable
+            if name not in NEVER_ESTIMATED:
+                earlier = earlier - result[before + name].variable + exact[before + name].variable
+            merged[prefix + name] = exact[prefix + name].variable.where(ran, earlier)
+    return result.assign(merged)
 
 
-def _with_unedited(
-    result: xr.Dataset, estimates: xr.Dataset, is_live: np.ndarray, dims: tuple[object, ...]
-) -> xr.Dataset:
+def _with_unedited(result: xr.Dataset, is_live: xr.Variable) -> xr.Dataset:
     """A cell that edits nothing is exact already, so it has the clean pass's values of what is never estimated."""
-    is_clean = ~xr.Variable(dims, is_live) & (estimates.null_top_token.variable >= 0)
+    is_clean = ~is_live & (result.null_top_token.variable >= 0)
     return result.assign(
         {
             name: result[name].variable.where(~is_clean, result[f"clean_{name}"].variable).transpose(*result[name].dims)
-            for name in ("top_token", "choice_prob")
+            for name in NEVER_ESTIMATED
             if name in result
         }
     )

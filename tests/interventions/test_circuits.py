@@ -1,6 +1,7 @@
 """Edits inside blocks, path patching, circuits and gradient estimates, against plain hooks and autograd."""
 
 import json
+from collections import Counter
 
 import inside
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import reference as ref
 import tiny
 import torch
+import transformers as hf
 import xarray as xr
 from commands import invoke
 
@@ -18,6 +20,7 @@ from streambank.workers.engine.runner import Runner
 TEMPLATE, DONORS = "{a} river {b} stone {c} cloud{END=:}", [1, 2, 0]
 ROWS = [dict(zip("abc", each.split())) for each in ("red blue tiger", "red horse lemon", "red paper music")]
 CHOICES = [" low", " high"]
+SAME_BLOCKS = ["qwen2", "mistral", "mistral3", "gemma3-multimodal"]  # as Llama's or Gemma 3's, outside attention
 
 
 class Case:
@@ -67,7 +70,7 @@ def case(request, model):
 def test_each_site_is_swapped_and_estimated(models, kind):
     case, sites = Case(models(kind)), [site for site in inside.sites_of(kind) if site != "pattern"]
     gradients = None
-    for site in sites:
+    for site in ["keys"] if kind in SAME_BLOCKS else sites:
         by_head = site not in ("attn", "mlp", "neurons")
         unit = {"heads": [1]} if by_head else {"neurons": [5]} if site == "neurons" else {}
         columns = head(1) if by_head else slice(5, 6) if unit else slice(None)
@@ -186,6 +189,8 @@ SMALL = np.random.default_rng(0).normal(size=32) * 1e-3
         {"measure": {"loss": sb.Loss("tokens[-4:]"), "late": sb.Activation(2, "END", SMALL)}, "positions": ["b", "c"]},
         {"edits": [sb.Project(SMALL).at([1, 2]), sb.Knockout("END", "a", heads=[0]).at(2)], "site": "attn"},
         {"heads": {"x": [(0, 0), (2, 1)], "y": [(1, 1)]}, "steps": 2},
+        {"edits": [sb.Apply(lambda x: x.flip(0)).at(1, "tokens[3:]")], "positions": ["c"]},
+        {"edits": [sb.Freeze().at(2, "tokens", site="mlp", during_generation=True)], "readout": [" low river", " low"]},
     ],
 )
 def test_estimates_of_a_small_edit_are_its_exact_effects(case, options):
@@ -195,6 +200,33 @@ def test_estimates_of_a_small_edit_are_its_exact_effects(case, options):
     for name in ["logits", *options.get("measure", ())]:
         wanted, found = (each[name] - each[f"clean_{name}"] for each in (exact, estimate))
         assert abs(found - wanted).max() < 0.05 * abs(wanted).max(), name
+    for name in ["logits", "top_token", "choice_prob", *options.get("measure", ())]:
+        np.testing.assert_allclose(estimate[f"clean_{name}"], exact[f"clean_{name}"], atol=1e-4, err_msg=name)
+
+
+def test_estimates_on_a_shared_opening_and_with_a_trial_that_lacks_the_position(model):
+    rows = [{"question": "red river " * 20 + each["question"], "answer": each["answer"]} for each in tiny.make_rows(6)]
+    trials = sb.tokenize(model, rows, template=tiny.TEMPLATE)
+    for positions in (["tokens[5]"], ["answer[1]"]):
+        options = {"layers": [1], "positions": positions, "readout": CHOICES, "dtype": "float32"}
+        exact, estimate = (sb.sweep(trials, sb.Steer(SMALL), method=how, **options) for how in ("exact", "gradient"))
+        np.testing.assert_allclose(estimate.clean_logits, exact.clean_logits, atol=1e-4)
+        np.testing.assert_allclose(estimate.logits, exact.logits, atol=3e-5)
+    assert 0 < exact.n.item() < 6
+
+
+def test_estimates_compute_each_token_once_and_differentiate_only_those_from_the_edit_on(model, monkeypatch):
+    case, mlp = Case(model), hf.models.llama.modeling_llama.LlamaMLP
+    forward, tokens = mlp.forward, Counter()
+
+    def counted(self, hidden):
+        tokens[hidden.requires_grad] += hidden.shape[1]
+        return forward(self, hidden)
+
+    case.sweep(sb.Steer(0), layers=[3])  # loads and checks the model
+    monkeypatch.setattr(mlp, "forward", counted)
+    case.sweep(sb.Replace(0), site="heads", layers=[2, 3], positions=["tokens[-2]"], method="gradient")
+    assert tokens[True] == 3 * 2 * 2 and tokens.total() <= 3 * 4 * case.length
 
 
 def test_a_knockouts_estimate_is_its_change_of_each_head_times_the_gradient(case):
@@ -223,7 +255,7 @@ def test_with_one_cell_to_a_layer_integration_reaches_the_exact_effect(case, edi
 
 
 def test_a_screen_has_the_largest_cells_exact_and_says_which(model, tmp_path):
-    case, options = Case(model), {"site": "neurons", "positions": ["a", "c", "END"]}
+    case, options = Case(model), {"site": "neurons", "positions": ["a", "c", "END"], "layers": [1, 2]}
     exact = case.sweep(case.swap, **options)
     found = case.sweep(case.swap, **options, method="screen", top=5, out=tmp_path).load()
     sizes, is_exact = abs(exact.logit_diff_change.values), found.exact.values
@@ -239,10 +271,28 @@ def test_a_screen_widens_when_its_estimates_mislead(model, monkeypatch):
     from streambank.workers.jobs import estimates
 
     case, gradients = Case(model), estimates._gradients
-    exact = abs(case.sweep(case.swap, site="neurons").logit_diff_change.values.ravel())
+    exact = abs(case.sweep(case.swap, site="neurons", layers=[2, 3]).logit_diff_change.values.ravel())
     monkeypatch.setattr(estimates, "_gradients", lambda *a: {k: v.flip(2) for k, v in gradients(*a).items()})
-    found = case.sweep(case.swap, site="neurons", method="screen", top=5)
+    found = case.sweep(case.swap, site="neurons", layers=[2, 3], method="screen", top=5)
     assert found.exact.values.ravel()[np.argsort(-exact)[:5]].all() and found.screen_agreement < 0.6
+
+
+def test_a_screens_effects_are_from_the_clean_pass_that_each_cell_was_built_on(model, monkeypatch):
+    """In half precision each pass rounds in its own way. Here the estimates' job is off by much more."""
+    from streambank.workers.jobs.estimates import Estimates
+
+    case, run = Case(model), Estimates.run
+    options = {"site": "heads", "positions": ["a", "END"], "layers": [2, 3]}
+    exact = case.sweep(case.swap, **options)
+
+    def rounded(self):
+        found = run(self)
+        return found | {name: found[name] + [0.5, 0] for name in ("logits", "clean_logits")}
+
+    monkeypatch.setattr(Estimates, "run", rounded)
+    found = case.sweep(case.swap, **options, method="screen")
+    np.testing.assert_allclose(found.logit_diff_change, exact.logit_diff_change, atol=1e-4)
+    assert found.noise_floor.max() < 1e-3
 
 
 def test_the_bound_on_misses_is_hypergeometric():

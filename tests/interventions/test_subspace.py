@@ -87,16 +87,19 @@ def divergence(target, swapped):
         ("bloom", 1, "CC", "bfloat16"),
         ("llama", 1, "CC", "bfloat16"),
         ("mixtral", 2, "CC", "float32"),
+        ("every expert", 1, "CC", "bfloat16"),
     ],
 )
-def test_the_gradient_is_autograds_on_a_plain_pass(models, steps, monkeypatch, name, layer, span, dtype):
+def test_the_gradient_is_autograds_on_a_plain_pass(models, steps, monkeypatch, tmp_path, name, layer, span, dtype):
     monkeypatch.setattr("streambank.workers.model.widening._is_native", lambda _: False)
-    trials = tokenized(models(name), dtype=dtype)
+    # In bfloat16 a router picks other experts than in float32, unless it must pick them all.
+    name = tiny.save_model(tmp_path, "mixtral", num_experts_per_tok=4) if name == "every expert" else models(name)
+    trials = tokenized(name, dtype=dtype)
     found = fit(trials, layer=layer, position=span, k=2, steps=2)
     basis, rows, loss, gradient = steps[-1]
     basis.requires_grad_()
     rows = np.array(found.attrs["train"])[rows]
-    expected = torch.stack([divergence(*plain_swap(models(name), trials, row, layer, span, basis)) for row in rows])
+    expected = torch.stack([divergence(*plain_swap(name, trials, row, layer, span, basis)) for row in rows])
     (wanted,) = torch.autograd.grad(expected.mean(), basis)
     tolerance = 1e-4 if dtype == "float32" else 0.2
     assert loss == pytest.approx(expected.mean().item(), rel=tolerance)

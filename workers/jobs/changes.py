@@ -39,11 +39,11 @@ class Changes:
         values: Mapping[Site, Tensor],
     ) -> None:
         """`firsts` has the first cell of each run and position. `values` are the unedited ones."""
-        (row, *variant), self.units, self.base, self.values = at, swept.units, base, values
+        row, self.units, self.base, self.values = at[0], swept.units, base, values
         self.sites, self.items = swept.layers[row], []
         is_at_once = swept.units is None or swept.intervention.is_elementwise
         for run, column, first in firsts:
-            whole = first._replace(sites=self.sites, variant=tuple(variant), columns=None)
+            whole = _whole(swept, first, at)
             for unit in [None] if is_at_once else range(swept.shape[2]):
                 cell = whole if unit is None else swept.moved(first, row, unit, whole.variant)
                 if edits := swept.intervention.edits(cell):
@@ -68,18 +68,17 @@ class Changes:
                 products = gradients[site][:, rows].float() * change
                 if site.part == Part.ATTENTION:
                     products = self._by_head(site, products, rows, change, is_integrated)
-                sums = products.new_zeros((len(products), len(items), products.shape[2])).index_add_(
-                    1, owners, products
-                )
+                sums = products.new_zeros((len(products), len(items), products.shape[2]))
+                sums.index_add_(1, owners, products)
                 yield items, self._by_unit(site, sums.permute(1, 2, 0).cpu().numpy(), items[0].unit is None)
 
     def _by_head(self, site: Site, products: Tensor, rows: Tensor, change: Tensor, is_integrated: bool) -> Tensor:
         """A cut's effect on each head's output is known exactly: what the query has left is scaled up to sum to one."""
-        found = products.unflatten(2, (-1, self.base.length)).sum(3)
+        found = products.unflatten(2, (-1, self.base.keys)).sum(3)
         if is_integrated:
             return found
         weights = self.values[Site(site.layer, Part.PATTERN)][rows].float()
-        return found / (1 + (weights * change).unflatten(1, (-1, self.base.length)).sum(2)).clamp(min=LEAST_REST)
+        return found / (1 + (weights * change).unflatten(1, (-1, self.base.keys)).sum(2)).clamp(min=LEAST_REST)
 
     def _by_unit(self, site: Site, sums: np.ndarray, is_at_once: bool) -> np.ndarray:
         if self.units is None or not is_at_once:
@@ -91,18 +90,18 @@ class Changes:
 
     def _changes(self, site: Site) -> Iterator[tuple[list[Item], Tensor, Tensor, Tensor]]:
         """Some items; and for each row that they edit, its item, its row of the pass, and its change."""
-        values, length = self.values[site], self.base.length
+        values, first_rows = self.values[site], self.base.first_rows
         here = [item._replace(edits=[edit for edit in item.edits if edit.site == site]) for item in self.items]
         here = [item for item in here if item.edits]
         spans = [self._span(item) for item in here]
         for part in within([len(span) for span in spans], CHANGED_VALUES / values.shape[1]):
             items, counts = here[part], [len(span) for span in spans[part]]
-            rows = np.concatenate([item.run * length + span for item, span in zip(items, spans[part])])
+            rows = np.concatenate([first_rows[item.run] + span for item, span in zip(items, spans[part])])
             owners, on_device = (upload(each, values.device) for each in (np.repeat(range(len(items)), counts), rows))
             if site.part == Part.ATTENTION:
-                change = -upload(self._edges(items, spans[part], values.shape[1] // length), values.device).float()
+                change = -upload(self._edges(items, spans[part], values.shape[1] // self.base.keys), values.device).float()
             else:
-                editing, before = Editing(self.base.editing.borrow), values[on_device].float()
+                editing, before = Editing(self.base.engine.borrow), values[on_device].float()
                 for item, span, start in zip(items, spans[part], np.cumsum(counts) - counts):
                     editing.add(self.base.runs[item.run], item.edits, span[0], span[-1] + 1, start - span[0])
                 editing.apply(site, after := before.clone())
@@ -113,14 +112,33 @@ class Changes:
         """From the first token that an item edits to its last."""
         length = len(self.base.runs[item.run].tokens)
         stops = [edit.tokens[-1] + 1 if edit.onward is None else length for edit in item.edits]
-        return np.arange(min(edit.tokens[0] for edit in item.edits), max(stops))
+        start = min(edit.tokens[0] for edit in item.edits)
+        assert start >= self.base.starts[item.run]
+        return np.arange(start, max(stops))
 
     def _edges(self, items: Sequence[Item], spans: Sequence[np.ndarray], heads: int) -> np.ndarray:
-        keys = np.arange(self.base.length)
+        keys = np.arange(self.base.keys)
         cut = [
             np.any([edit.blocks_by_head(span, keys, heads) for edit in item.edits], 0).swapaxes(0, 1)
             for item, span in zip(items, spans)
         ]
-        return np.concatenate([np.broadcast_to(each, (len(each), heads, len(keys))) for each in cut]).reshape(
-            -1, heads * len(keys)
-        )
+        in_each_head = [np.broadcast_to(each, (len(each), heads, len(keys))) for each in cut]
+        return np.concatenate(in_each_head).reshape(-1, heads * len(keys))
+
+
+def edited_from(swept: Placed, firsts: Mapping[int, Cell]) -> tuple[dict[int, Cell], int]:
+    """Those of a trial's positions that may have an edit, each as its first cell; and the first token that has one."""
+    live: dict[int, Cell] = {}
+    start = min(len(first.trial.tokens) for first in firsts.values()) - 1
+    for column, first in firsts.items():
+        cells = (_whole(swept, first, at) for at in np.ndindex(len(swept.layers), *swept.variants))
+        edited = (int(edit.tokens[0]) for cell in cells for edit in swept.intervention.edits(cell))
+        earliest = min(edited, default=None) if start else 0  # from token 0, looking further would gain nothing
+        if earliest is not None:
+            live[column], start = first, min(start, earliest)
+    return live, start
+
+
+def _whole(swept: Placed, first: Cell, at: tuple[int, ...]) -> Cell:
+    """The cell of all heads or neurons at once, at this layer and variant."""
+    return first._replace(sites=swept.layers[at[0]], variant=at[1:], columns=None)

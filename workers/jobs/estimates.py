@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from streambank.workers.engine.gradients import GradientPass
+from streambank.workers.engine.gradients import GradientPass, GradientPasses
 from streambank.workers.engine.runner import Runner
-from streambank.workers.engine.runs import Run
+from streambank.workers.engine.runs import NO_TOKENS, Capture, Op, Run
 from streambank.workers.jobs.batch import Batch
-from streambank.workers.jobs.cells import Placed, Trial
-from streambank.workers.jobs.changes import Changes
+from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.jobs.changes import Changes, edited_from
 from streambank.workers.jobs.passes import Passes
 from streambank.workers.jobs.reader import CLEAN, Entry, require_finite
 from streambank.workers.jobs.readouts import PreparedReadout, Rows, TopToken
@@ -33,7 +35,25 @@ class _Output(NamedTuple):
     weights: np.ndarray  # of that shape: the number's derivatives
 
 
+class _Measured(NamedTuple):
+    """What a readout measured in a pass."""
+
+    readout: PreparedReadout
+    values: Tensor  # in the graph
+    rows: Sequence[np.ndarray]  # each trial's own
+
+
+class _Traced(NamedTuple):
+    """A trial, as the gradient pass takes it."""
+
+    trial: Trial
+    cells: dict[int, Cell]  # the first at each position, by its column
+    runs: list[Run]  # the prompt, and the prompt with each continuation that is read
+
+
 class Estimates(Passes):
+    """The gradient pass starts at the first token that is edited or read. Where it can, it is also the clean pass."""
+
     def __init__(
         self,
         runner: Runner,
@@ -44,43 +64,67 @@ class Estimates(Passes):
         steps: int,
     ) -> None:
         """The gradient is taken at `steps` points on the way to each layer's edits; with 0, before any."""
+        assert swept is not None
         super().__init__(runner, trials, readouts, None, fixed, swept)
         self.steps, self.keeps_cells = steps, False
+        # A user's hooks must see the calls of an exact sweep, and some edits need the clean pass to be made first.
+        needs_clean = runner.spec.is_hooked or swept.intervention.borrows_clean or swept.intervention.corrupts
+        self.gives_clean = swept.present.any(1) & (not needs_clean)  # by trial
+
+    def _read_bases(self, batch: Batch, entries: Sequence[Entry]) -> None:
+        if others := [entry for entry in entries if not self.gives_clean[entry.trial.number]]:
+            super()._read_bases(batch, others)
 
     def _run_cells(
         self, batch: Batch, swept: Placed, clean: Sequence[Entry], bases: Sequence[Entry], room: int
     ) -> None:
         self.runner.engines.add("gradient")
         self.reader.flush()
-        pairs = sorted(zip(clean, bases), key=lambda pair: -len(pair[0].trial.tokens))  # so that padding is small
-        sizes = [self._tokens(entry.trial) for entry, _ in pairs]
-
-        # A user's hook may take a batch for one prompt, and padding may switch a model's rotary scaling.
-        is_alone = self.runner.spec.is_hooked or (self.runner.packed is not None and not batch.engine.reuses_bases)
-
-        def limit() -> int:
-            return 0 if is_alone else self.runner.budget.gradient_tokens(max(sizes, default=1))
-
-        for _ in self.runner.batches(sizes, limit, lambda part: self._estimate(batch, swept, pairs[part])):
+        passes = GradientPasses(self.runner, batch.engine, swept.sites)
+        traced = [self._traced(batch, swept, entry, base.run, passes.are_packed) for entry, base in zip(clean, bases)]
+        traced.sort(key=lambda each: -len(each.trial.tokens))  # so that padding is small
+        self._run_lenders(batch, traced)
+        sizes = [sum(map(passes.size, each.runs)) for each in traced]
+        longest = max((len(run.tokens) for each in traced for run in each.runs), default=1)
+        limit = partial(passes.limit, longest)
+        for _ in self.runner.batches(sizes, limit, lambda part: self._estimate(passes, swept, traced[part])):
             pass
 
-    def _tokens(self, trial: Trial) -> int:
-        return sum(len(trial.tokens) + len(each) for each in self.reader.needs[trial.number].parts)
+    def _traced(self, batch: Batch, swept: Placed, clean: Entry, base: Run, is_packed: bool) -> _Traced:
+        trial, parts = clean.trial, self.reader.needs[clean.trial.number].parts
+        columns = np.flatnonzero(swept.present[trial.number]).tolist()
+        cells = {column: swept.cell(trial, swept.positions[column], clean.run, batch.unedited) for column in columns}
+        start = 0
+        if is_packed:
+            cells, start = edited_from(swept, cells)
+            read = [parts[()][0], *(tokens[trial.number] for _, _, tokens in self.reader.at_sites)]
+            start = _before_joint_edits(base, int(np.concatenate(read).min(initial=start)))
+        opening: Run | None = base
+        if self.gives_clean[trial.number]:  # so `base` itself is never run
+            is_new = start > base.start
+            opening = replace(base, tokens=base.tokens[:start], unedited=None) if is_new else base.base
+        whole = [base.continued(tokens) if tokens else base for tokens in parts]
+        runs = [replace(run, base=opening if start else None, start=start, after=None) for run in whole]
+        return _Traced(trial, cells, runs)
 
-    def _estimate(self, batch: Batch, swept: Placed, pairs: Sequence[tuple[Entry, Entry]]) -> None:
-        trials = [entry.trial for entry, _ in pairs]
-        runs: list[Run] = []
-        owners, firsts = [], []  # each run's trial; and its first cell at each position
-        for i, (clean, base) in enumerate(pairs):
-            columns = np.flatnonzero(swept.present[clean.trial.number]).tolist()
-            cells = [swept.cell(clean.trial, swept.positions[each], clean.run, batch.unedited) for each in columns]
-            for continuation in self.reader.needs[clean.trial.number].parts:
-                firsts += [(len(runs), column, cell) for column, cell in zip(columns, cells)]
-                runs.append(base.run.continued(continuation) if continuation else base.run)
-                owners.append(i)
-        model = GradientPass(self.runner.model, self.runner.blocks, batch.engine.borrow, runs)
+    def _run_lenders(self, batch: Batch, traced: Sequence[_Traced]) -> None:
+        """Keep what the gradient pass builds on or borrows from, and has not been run."""
+        openings = [each.runs[0].base for each in traced]
+        if new := [run for run in openings if run and not len(run.slots)]:
+            batch.run(new, [Capture([batch.last], [NO_TOKENS] * len(new))], keep=True)
+        if twins := [run.unedited for each in traced for run in each.runs if run.unedited and run.generated]:
+            later = [np.arange(run.start, len(run.tokens)) for run in twins]
+            batch.run(twins, [Capture([batch.last], later)], keep=True, sites=self.sites)
+
+    def _estimate(self, passes: GradientPasses, swept: Placed, traced: Sequence[_Traced]) -> None:
+        trials = [each.trial for each in traced]
+        model = passes.of([run for each in traced for run in each.runs])
+        owners = [i for i, each in enumerate(traced) for _ in each.runs]
+        firsts = [(run, column, cell) for run, i in enumerate(owners) for column, cell in traced[i].cells.items()]
         patterns = [Site(site.layer, Part.PATTERN) for site in swept.sites if site.part == Part.ATTENTION]
-        outputs = self._forward(model, trials, [*swept.sites, *patterns], {})
+        measured = self._forward(model, trials, [*swept.sites, *patterns], {})
+        self._record_clean(trials, measured)
+        outputs = _outputs(measured, trials)
         values = {site: each.detach() for site, each in model.values.items()}
         gradients = {} if self.steps else _gradients(model, outputs, swept.sites)
         effects = np.zeros((len(trials), *swept.shape, len(outputs)), np.float32)
@@ -102,7 +146,7 @@ class Estimates(Passes):
         """The mean gradient at the middle of each step."""
         total: dict[Site, Tensor | float] = defaultdict(float)
         for share in (np.arange(self.steps) + 0.5) / self.steps:
-            outputs = self._forward(model, trials, changes.sites, changes.shifts(share))
+            outputs = _outputs(self._forward(model, trials, changes.sites, changes.shifts(share)), trials)
             for site, gradient in _gradients(model, outputs, changes.sites).items():
                 rate = 1 / (1 - share) if site.part == Part.ATTENTION else 1  # a cut's scores move by log(1 - share)
                 total[site] += gradient.float() * (rate / self.steps)
@@ -111,27 +155,34 @@ class Estimates(Passes):
     @torch.enable_grad()
     def _forward(
         self, model: GradientPass, trials: Sequence[Trial], sites: Collection[Site], shifts: Mapping[Site, Tensor]
-    ) -> list[_Output]:
+    ) -> list[_Measured]:
         reader, needs = self.reader, [self.reader.needs[trial.number] for trial in trials]
-        tokens = [each for own in needs for each, _ in own.parts.values()]
-        wanted = np.concatenate([run * model.length + each for run, each in enumerate(tokens)])
-        logits = model.forward(wanted, {*sites, *(site for _, site, _ in reader.at_sites)}, shifts)
+        tokens, targets = zip(*(part for own in needs for part in own.parts.values()))
+        logits = model.forward(Capture((), tokens, targets), {*sites, *(site for _, site, _ in reader.at_sites)}, shifts)
         rows = Rows(logits, [trial for trial, own in zip(trials, needs) for _ in range(own.count)])
-        targets = upload(np.concatenate([own.targets for own in needs]), logits.device)
-        starts, outputs = np.cumsum([0, *(own.count for own in needs)]), []
+        require_finite(rows.top()[1].detach().cpu().numpy(), self.runner)
+        all_targets = upload(np.concatenate(targets), logits.device)
+        starts, found = np.cumsum([0, *(own.count for own in needs)]), []
         for i, (readout, column) in enumerate(zip(reader.of_logits, reader.columns)):
-            if not isinstance(readout, TopToken):
-                rows.targets = targets[:, column]
-                own_rows = [start + own.rows[i] for start, own in zip(starts, needs)]
-                outputs += _outputs(readout, readout.measure(rows), trials, own_rows)
-        prompts = np.cumsum([0, *(len(own.parts) for own in needs)]) * model.length
+            rows.targets = all_targets[:, column]
+            own_rows = [start + own.rows[i] for start, own in zip(starts, needs)]
+            found.append(_Measured(readout, readout.measure(rows), own_rows))
+        prompts = np.cumsum([0, *(len(own.parts) for own in needs[:-1])])  # each trial's first run
         for readout, site, read in reader.at_sites:
-            read = [first + read[trial.number] for first, trial in zip(prompts, trials)]
+            read = [first + read[trial.number] for first, trial in zip(model.first_rows[prompts], trials)]
             values = model.values[site][upload(np.concatenate(read), model.values[site].device)].float()
             measured = readout.measure(Rows(values, [trial for trial, own in zip(trials, read) for _ in own]))
             own_rows = np.split(np.arange(len(values)), np.cumsum(list(map(len, read)))[:-1])
-            outputs += _outputs(readout, measured, trials, own_rows)
-        return outputs
+            found.append(_Measured(readout, measured, own_rows))
+        return found
+
+    def _record_clean(self, trials: Sequence[Trial], measured: Sequence[_Measured]) -> None:
+        for readout, on_device, rows in measured:
+            values = on_device.detach().cpu().numpy()
+            for trial, own in zip(trials, rows):
+                if len(own) and self.gives_clean[trial.number]:
+                    for name, found in readout.reduce(trial, values[own][None]).items():
+                        self.reader.variable(CLEAN, name, found)[trial.number] = found[0]
 
     def _record(
         self,
@@ -154,10 +205,22 @@ class Estimates(Passes):
         reader.variable("null_", "top_token", top)[numbers] = np.where(present, top[numbers, None], -1)
 
 
-def _outputs(
-    readout: PreparedReadout, measured: Tensor, trials: Sequence[Trial], rows: Sequence[np.ndarray]
-) -> list[_Output]:
-    """A readout's numbers. `rows` has each trial's own among those `measured`."""
+def _before_joint_edits(run: Run, start: int) -> int:
+    """An op that takes its tokens together must be given them all in one pass."""
+    joint = [edit for edit in run.edits if isinstance(edit.op, Op) and not edit.op.tokenwise]
+    for edit in sorted(joint, key=lambda edit: -edit.tokens[-1]):
+        if edit.tokens[-1] >= start:
+            start = min(start, int(edit.tokens[0]))
+    return start
+
+
+def _outputs(measured: Sequence[_Measured], trials: Sequence[Trial]) -> list[_Output]:
+    return [output for each in measured if not isinstance(each.readout, TopToken) for output in _numbers(each, trials)]
+
+
+def _numbers(found_by: _Measured, trials: Sequence[Trial]) -> list[_Output]:
+    """A readout's numbers, with the slopes of its own arithmetic."""
+    readout, measured, rows = found_by
     values = measured.detach().cpu().numpy().astype(float)
     weights: dict[tuple[str, tuple[int, ...]], np.ndarray] = defaultdict(lambda: np.zeros(values.shape, np.float32))
     for trial, own in zip(trials, rows):
@@ -174,7 +237,7 @@ def _outputs(
 
 def _gradients(model: GradientPass, outputs: Sequence[_Output], sites: Sequence[Site]) -> dict[Site, Tensor]:
     """By site, (output, row, width). Each output takes one backward pass, which serves all trials."""
-    inputs = [model.values[site] for site in sites]
+    inputs = [model.inputs[site] for site in sites]
     found = [
         torch.autograd.grad(
             each.measured, inputs, upload(each.weights, each.measured.device), retain_graph=True, materialize_grads=True

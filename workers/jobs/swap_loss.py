@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streambank.workers.engine.differentiable import differentiating
+from streambank.workers.engine.gradients import GradientPasses
 from streambank.workers.engine.runner import Runner
 from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Run
 from streambank.workers.jobs.batch import LEAST_SAVING, Batch, sources_of
@@ -47,6 +47,7 @@ class SwapLoss:
         one_step = int(np.sort(slots)[-batch:].sum()) if slots.sum() > room else 0
         kept = np.flatnonzero(slots.cumsum() <= room - one_step).tolist()
         self.engine = runner.engine(max(map(max, lengths)), int(slots[kept].sum()) + one_step + LEAST_SAVING)
+        self.passes = GradientPasses(runner, self.engine, swap.sites)
         self.kept = self._prepare(kept)
 
     def _prepare(self, rows: Sequence[int]) -> dict[int, Swap]:
@@ -55,7 +56,7 @@ class SwapLoss:
         batch, trials = Batch(self.runner, self.engine, self.sites), [self.trials[row] for row in rows]
         batch.run_sources({key: prompt for row in rows for key, prompt in self.sources[row].items()}.values())
         runs = [batch.clean_run(trial, []) for trial in trials]
-        if self.engine.reuses_bases:
+        if self.passes.are_packed:
             # The last block computes only what is captured, and a swap of its output starts from that.
             tokens = [np.arange(len(run.tokens)) if batch.last in self.sites else NO_TOKENS for run in runs]
             batch.share_prefixes(runs, [Capture([batch.last], tokens)])
@@ -68,8 +69,8 @@ class SwapLoss:
         with self.engine.forgetting():
             made = self._prepare(sorted(set(rows.tolist()) - set(self.kept)))
             swaps = [self.kept.get(row) or made[row] for row in rows.tolist()]
-            sizes = [run.edited(edits).size for run, edits in swaps]
-            limit = partial(self.runner.budget.gradient_tokens, max(len(run.tokens) for run, _ in swaps))
+            sizes = [self.passes.size(run.edited(edits)) for run, edits in swaps]
+            limit = partial(self.passes.limit, max(len(run.tokens) for run, _ in swaps))
             parts = self.runner.batches(sizes, limit, lambda at: self._sums(basis, swaps[at], rows[at]))
             loss, gradient = (torch.stack(each).sum(0) / len(rows) for each in zip(*parts))
         require_finite(np.append(gradient.numpy(), loss.item()), self.runner)
@@ -88,11 +89,9 @@ class SwapLoss:
 
         runs = [run.edited(list(map(narrowed, edits))) for run, edits in swaps]
         last_tokens = Capture((), [np.array([len(run.tokens) - 1]) for run in runs], list(self.choices[rows, None]))
-        with differentiating(self.engine, self.runner.model.dtype, self.runner.device) as engine:
-            (output,) = Batch(self.runner, engine, self.sites).run(runs, [last_tokens], keep=False)
-            choices = upload(self.choices[rows], output.device)
-            logits = engine.unembed(output[0], choices)
-            scores = logits.gather(1, choices.to(logits.device)).log_softmax(1)
+        logits = self.passes.of(runs).forward(last_tokens)
+        with torch.enable_grad():
+            scores = logits.gather(1, upload(self.choices[rows], logits.device)).log_softmax(1)
             targets = upload(self.targets[rows].astype(np.float32), logits.device)
             loss = torch.nn.functional.kl_div(scores, targets, reduction="sum")
             (gradient,) = torch.autograd.grad(loss, basis, materialize_grads=True)
