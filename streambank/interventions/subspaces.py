@@ -135,6 +135,8 @@ def _check_numbers(held_out: float, learning_rate: float, **counts: tuple[object
 def _plan_swap(edit: Replace, scope: Scope, asked: Asked) -> Planned:
     if len(as_list(asked.layers)) != 1:
         raise StreambankError("A subspace belongs to one layer. Call sb.fit_subspace once for each.")
+    if asked.site == "pattern":
+        raise StreambankError("Attention weights are swapped whole, so they have no subspace. Use site='heads'.")
     numbers = [each for units in (asked.heads, asked.neurons) if units is not None for each in as_list(units)]
     if not all(isinstance(each, int | np.integer) for each in numbers):
         raise StreambankError("`heads` and `neurons` are plain numbers at this layer, as in heads=[6, 9].")

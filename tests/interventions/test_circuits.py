@@ -58,12 +58,16 @@ def head(number):
     return slice(8 * number, 8 * number + 8)
 
 
-@pytest.fixture(scope="module", params=["packed", "plain"])
-def case(request, model):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "plain":
-            patch.setattr(Runner, "_switch_length", lambda _: 0)
-        yield Case(model)
+@pytest.fixture(scope="module")
+def packed(model):
+    return Case(model)
+
+
+@pytest.fixture(params=["packed", "plain"])
+def case(request, packed, monkeypatch):
+    if request.param == "plain":
+        monkeypatch.setattr(Runner, "_switch_length", lambda _: 0)
+    return packed
 
 
 @pytest.mark.parametrize("kind", [kind for kind in tiny.CONFIGS if kind != "mamba"])

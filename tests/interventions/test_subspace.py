@@ -242,6 +242,7 @@ def test_a_shuffle_moves_targets_even_if_they_are_all_alike():
         ({"k": 32}, "smaller k"),
         ({"k": 8, "heads": 1}, "smaller k"),
         ({"heads": ["1.2"]}, "plain numbers"),
+        ({"site": "pattern"}, "no subspace"),
         ({"k": 0}, "whole number"),
         ({"held_out": 1}, "share of pairs"),
         ({"layer": [1, 2]}, "one layer"),

@@ -99,7 +99,9 @@ class Changes:
             rows = np.concatenate([first_rows[item.run] + span for item, span in zip(items, spans[part])])
             owners, on_device = (upload(each, values.device) for each in (np.repeat(range(len(items)), counts), rows))
             if site.part == Part.ATTENTION:
-                change = -upload(self._edges(items, spans[part], values.shape[1] // self.base.keys), values.device).float()
+                change = -upload(
+                    self._edges(items, spans[part], values.shape[1] // self.base.keys), values.device
+                ).float()
             else:
                 editing, before = Editing(self.base.engine.borrow), values[on_device].float()
                 for item, span, start in zip(items, spans[part], np.cumsum(counts) - counts):

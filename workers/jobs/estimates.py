@@ -69,7 +69,7 @@ class Estimates(Passes):
         self.steps, self.keeps_cells = steps, False
         # A user's hooks must see the calls of an exact sweep, and some edits need the clean pass to be made first.
         needs_clean = runner.spec.is_hooked or swept.intervention.borrows_clean or swept.intervention.corrupts
-        self.gives_clean = swept.present.any(1) & (not needs_clean)  # by trial
+        self.gives_clean: np.ndarray = np.asarray(swept.present.any(1)) & (not needs_clean)  # by trial
 
     def _read_bases(self, batch: Batch, entries: Sequence[Entry]) -> None:
         if others := [entry for entry in entries if not self.gives_clean[entry.trial.number]]:
@@ -158,7 +158,9 @@ class Estimates(Passes):
     ) -> list[_Measured]:
         reader, needs = self.reader, [self.reader.needs[trial.number] for trial in trials]
         tokens, targets = zip(*(part for own in needs for part in own.parts.values()))
-        logits = model.forward(Capture((), tokens, targets), {*sites, *(site for _, site, _ in reader.at_sites)}, shifts)
+        logits = model.forward(
+            Capture((), tokens, targets), {*sites, *(site for _, site, _ in reader.at_sites)}, shifts
+        )
         rows = Rows(logits, [trial for trial, own in zip(trials, needs) for _ in range(own.count)])
         require_finite(rows.top()[1].detach().cpu().numpy(), self.runner)
         all_targets = upload(np.concatenate(targets), logits.device)
