@@ -14,6 +14,8 @@ from streambank.analysis.sites import BATCH_NOISE, load, model_id, require_finit
 ROUNDING = 1e-6  # a difference this small, beside the norm, has no direction
 _SOURCE = "source_"  # begins the name of each attribute that records a model and some prompts
 
+_OF_ONE_VECTOR = {"layer", "position", "hidden", "head", "head_dim", "neuron", "n", "model_id"}  # others mean a stack
+
 
 @dataclass(frozen=True)
 class LayerMeans:
@@ -108,16 +110,7 @@ def overlap(vectors: Any, prompt_ids: Iterable[str]) -> np.ndarray | None:
         return None
     texts = _recorded(vectors, "built_from")
     # Arithmetic leaves two records or more. Stacking its results keeps those of the first alone.
-    stacked = {*vectors.dims, *vectors.coords} - {
-        "layer",
-        "position",
-        "hidden",
-        "head",
-        "head_dim",
-        "neuron",
-        "n",
-        "model_id",
-    }
+    stacked = {*vectors.dims, *vectors.coords} - _OF_ONE_VECTOR
     joined_whole = len(texts) > 1 and (not stacked or "control" in stacked)
     complete = all(texts) and ("built_from" in vectors.coords or joined_whole)
     used = {prompt for text in texts for prompt in text.split()}

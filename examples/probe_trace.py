@@ -12,9 +12,9 @@ CHAT = [{"role": "user", "content": "{question} Think step by step."}]
 
 def scores(questions=20):
     rows = sb.read_rows(Path(__file__).with_name("answers.csv"), limit=2 * questions)
-    traces = sb.generate(MODEL, rows, template=CHAT, max_new_tokens=24, temperature=0.8, seed=0)
+    traces = sb.generate(MODEL, rows, template=CHAT, dtype="float32", max_new_tokens=24, temperature=0.8, seed=0)
     with tempfile.TemporaryDirectory() as out:
-        ds = sb.extract(MODEL, traces, layers=[0, 7, 14, 21, 28], out=out)  # the traces' own token ids
+        ds = sb.extract(MODEL, traces, dtype="float32", layers=[0, 7, 14, 21, 28], out=out)  # the traces' own token ids
         return sb.probe(sb.span_tokens(ds, "completion"), "span_offset", groups="question")
 
 

@@ -122,11 +122,14 @@ def _form(values: xr.DataArray, kind: str) -> tuple[str, tuple[str, ...]]:
 
 def _unit_form(values: xr.DataArray, kind: str, unit: str) -> tuple[str, tuple[str, ...]]:
     """For a result with a cell for each head or neuron."""
-    if "layer" in values.dims:
-        return ("heatmap" if unit == "head" else "bars") if kind == "auto" else kind, ("layer", unit)
-    if kind == "heatmap" or (kind == "auto" and unit == "head" and _has_token_axis(values)):
-        return "heatmap", (unit, "position")
-    return "bars", (unit,)
+    has_layers = "layer" in values.dims
+    if kind == "auto":
+        kind = "heatmap" if unit == "head" and (has_layers or _has_token_axis(values)) else "bars"
+    if has_layers:
+        return kind, ("layer", unit)
+    if kind == "heatmap" and unit != "head":
+        raise StreambankError(f"{values.name!r} has no layers to plot along. Use kind='bars'.")
+    return kind, (unit, "position") if kind == "heatmap" else (unit,)
 
 
 def _has_token_axis(values: xr.DataArray) -> bool:

@@ -29,12 +29,12 @@ def _draw_references(span: Any, line: Any, result: xr.Dataset, metric: str) -> N
     clean = float(result[f"clean_{metric}"].mean()) if f"clean_{metric}" in result else None
     if clean is not None:
         line(clean, **UNEDITED)
-    elif metric.endswith(SIGNED):
+    elif metric.endswith(SIGNED) or f"{metric}_floor" in result:
         line(0, color="0.6", linewidth=0.6, zorder=0)
     if f"{metric}_floor" in result and result[f"{metric}_floor"].notnull().any():
         centre, size = clean or 0, float(result[f"{metric}_floor"].max())
         below = 0 if metric.endswith("rate") else size
-        span(centre - below, centre + size, color=FLOOR_COLOUR, zorder=0, label=f"{FLOOR} ({size:.1g})")
+        span(centre - below, centre + size, color=FLOOR_COLOUR, linewidth=0, zorder=0, label=f"{FLOOR} ({size:.1g})")
     if f"corrupt_{metric}" in result:
         line(float(result[f"corrupt_{metric}"].mean()), color="0.2", linewidth=0.8, linestyle=":", label="corrupt")
 

@@ -15,6 +15,8 @@ def cell_name(dim: str, label: Any) -> str:
     """A name speaks for itself; a number needs its dimension."""
     if dim in ("position", "target", "condition") and isinstance(label, str):
         return literal(label)
+    if (dim, label) == ("layer", "all"):  # a knockout's window
+        return "all layers"
     return literal(f"{dim} {label:g}" if isinstance(label, float | np.floating) else f"{dim} {label}")
 
 
