@@ -17,7 +17,8 @@ from streambank.store.plan import Plan, digest
 from streambank.store.shards import ArraySpec
 from streambank.store.store import Store
 from streambank.store.tables import SHARD_VALUES, with_table
-from streambank.workers.engine.runs import common_prefix
+from streambank.workers.engine.prefixes import shared_with_previous
+from streambank.workers.engine.runs import Run, common_prefix
 from streambank.workers.model.sites import EMBED
 from streambank.workers.model.spec import ModelSpec
 
@@ -77,7 +78,8 @@ class NewTrials:
         index = table.token_index.values[-len(lengths) :]
         prefix = common_prefix(prompts.tokens) if len(prompts) > 1 else 0
         needed = lengths if self.shape.token_layers is not None else np.where(index == LACKING, 0, index).max(1) + 1
-        work = np.maximum(needed - prefix, 1)
+        spared = shared_with_previous([Run(tokens) for tokens in self.prompts.tokens])
+        work = np.maximum(needed - np.maximum(spared, prefix), 1)
         arrays = arrays or geometry.empty_arrays(self.shape, lengths, work)
         grown, jobs = geometry.add_trials(arrays, self.shape, lengths, work)
         return replace(blank, arrays=grown, jobs=[job | {"prefix": prefix} for job in jobs], batches=[self.batch])

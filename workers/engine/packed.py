@@ -118,13 +118,12 @@ def _subset(value: T, total: int, rows: slice | Tensor) -> T:
 
 
 class _Captured:
-    """One capture, as it is filled. A value that its run does not compute is the base's, and comes from the bank."""
+    """One capture, as it is filled. A value that the pass does not compute is a base's, and comes from the bank."""
 
-    def __init__(self, capture: Capture, runs: Sequence[Run], first_rows: np.ndarray, last: Site) -> None:
+    def __init__(self, capture: Capture, runs: Sequence[Run], first_slot: int, last: Site) -> None:
         self.sites, self.runs, self.capture = list(capture.sites) or [last], runs, capture
-        counts, tokens = list(map(len, capture.tokens)), np.concatenate(capture.tokens)
-        self.rows = np.repeat(first_rows, counts) + tokens
-        self.is_own = tokens >= np.repeat([run.start for run in runs], counts)
+        self.rows = np.concatenate([run.slots[tokens] for run, tokens in zip(runs, capture.tokens)]) - first_slot
+        self.is_own = self.rows >= 0
         self.values: Tensor | None = None
 
     def fill(self, site: Site, state: Tensor, joined: int, bank: Bank) -> None:
@@ -132,9 +131,8 @@ class _Captured:
         is_all = len(is_own) == len(state) and is_own.all() and (self.rows[1:] > self.rows[:-1]).all()
         found = state if is_all else state[upload(np.where(is_own, self.rows, 0), state.device)]
         if not is_own.all():
-            bases = [
-                (run.base or run).slots for run in self.runs
-            ]  # a prefix lacks the later tokens, which are not taken
+            bases = [(run.base or run).slots for run in self.runs]
+            # A base may lack the later tokens, which are not taken.
             slots = np.concatenate([own.take(tokens, mode="clip") for own, tokens in zip(bases, self.capture.tokens)])
             found[upload(np.flatnonzero(~is_own), state.device)] = bank.take(site, slots[~is_own]).to(found)
         self.put(site, found)
@@ -176,8 +174,7 @@ class _Pass:
                     self.inherited[start:stop] = run.base.slots[run.start :]
             if run.edits:
                 self.editing.add(run, run.edits_to_apply(), run.start, len(run.tokens), start - run.start)
-        first_rows = self.offsets[np.argsort(order)] - [run.start for run in runs]
-        self.captured = [_Captured(capture, runs, first_rows, self.model.last) for capture in captures]
+        self.captured = [_Captured(capture, runs, self.first, self.model.last) for capture in captures]
         self.top = max(site for each in self.captured for site in each.sites)
         self.plan = self._plan(None)
         captured = [site for each in self.captured for site in each.sites]
@@ -252,7 +249,10 @@ class _Pass:
         uses = [use for call in self.editing.calls.get(self.top, {}).values() for use in call]
         if not all(use.op.tokenwise for use in uses):
             return None
-        rows = np.unique(np.concatenate([each.rows[each.is_own] for each in self.captured if self.top in each.sites]))
+        needed = [each.rows[each.is_own] for each in self.captured if self.top in each.sites]
+        if self.top in self.sites:  # later passes may read what their runs share with these
+            needed += [run.slots[run.start : run.lent] - self.first for run in self.runs]
+        rows = np.unique(np.concatenate(needed))
         return rows[rows < self.active]
 
     def _leave(self, site: Site, hidden: Tensor) -> Tensor:
@@ -335,6 +335,9 @@ class _Pass:
     def _with_bank(self, name: Keys, new: Tensor) -> Tensor:
         """(slot, head, dim): the kept slots, then this pass's."""
         new = new[0].transpose(0, 1)
-        if self.keep:
+        if not self.keep and not self.first:
+            return new
+        # Writing into spare slots saves a copy of the kept ones, but would tie the bank to a graph.
+        if self.keep or (self.first + len(new) <= len(self.bank.held[name]) and not new.requires_grad):
             return self.bank.put(name, self.first, new)
-        return torch.cat([self.bank.held[name][: self.first], new]) if self.first else new
+        return torch.cat([self.bank.held[name][: self.first], new])

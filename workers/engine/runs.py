@@ -87,7 +87,8 @@ class Edit(NamedTuple):
 class Run:
     """A forward pass. `edits` is complete and in order; the rest only says what need not be computed again.
 
-    It equals `base` before the token `start`, and up to the site `after`, where it takes up the base's stream.
+    It equals `base` before the token `start`, and up to the site `after`, where it takes up the base's stream. The
+    base is a kept run; or, without `after`, an earlier run of the same pass.
     """
 
     tokens: np.ndarray
@@ -98,6 +99,7 @@ class Run:
     family: int = 0  # runs of one family share most of their keys, so they are attended together
     generated: int = 0  # how many of the tokens follow the prompt
     unedited: "Run | None" = None  # its twin without edits, for edits that borrow from it at every token
+    lent: int = 0  # how many of its leading tokens other runs have in place of their own
     slots: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # where the engine holds each token, once it has run
 
     @property
@@ -158,12 +160,12 @@ def common_prefix(prompts: Iterable[np.ndarray]) -> int:
 def shared_tokens(runs: Sequence[Run]) -> int:
     """For how many leading tokens all these runs are one computation: the same tokens, under the same edits."""
     shared, first = common_prefix(run.tokens for run in runs), runs[0]
-    for run in runs:
+    for run in runs[1:] or runs:  # even one run can't be cut within an edit that takes its tokens together
         if len(run.edits) != len(first.edits):
             return 0
         for ours, theirs in zip(first.edits, run.edits):
             alike = isinstance(ours.op, Op) and ours.op.tokenwise and ours.op == theirs.op
-            alike = alike and ours.columns is theirs.columns
+            alike = alike and ours.site == theirs.site and ours.columns is theirs.columns
             same = common_prefix([ours.tokens, theirs.tokens]) if alike else 0
             shared = min([shared, *ours.tokens[same : same + 1], *theirs.tokens[same : same + 1]])
     return int(shared)

@@ -1,14 +1,14 @@
 """The runs of some trials on one engine: those without edits, those under the fixed edits, and passes of them."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from streambank.workers.engine.prefixes import Prefixes
 from streambank.workers.engine.runner import Engine, Runner
-from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Run, shared_tokens
+from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Run
 from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.model.sites import Site
 
@@ -37,12 +37,13 @@ class Batch:
         """`sites` are where the runs that others build on, or borrow from, keep their stream."""
         self.budget, self.engine, self.sites, self.last = runner.budget, engine, sites, Site(len(runner.blocks) - 1)
         self.unedited: dict[bytes, Run] = {}
+        self.prefixes = Prefixes()
 
     def run_sources(self, prompts: Collection[np.ndarray]) -> None:
         runs = [Run(prompt, family=-1 - i) for i, prompt in enumerate(prompts)]
-        self.unedited = {run.tokens.tobytes(): run for run in runs}
+        self.unedited, self.prefixes = {run.tokens.tobytes(): run for run in runs}, Prefixes()
         if runs:
-            self.share_prefixes(runs, [self._lendable(runs)])
+            self.share_prefixes(runs)
             self.run(runs, [self._lendable(runs)], keep=True, sites=self.sites)
 
     def _lendable(self, runs: Sequence[Run]) -> Capture:
@@ -61,25 +62,10 @@ class Batch:
         is_followed = any(each.intervention.follows_unedited and each.during_generation for each in placed)
         return Run(trial.tokens, tuple(edits), family=trial.number, unedited=own if is_followed else None)
 
-    def share_prefixes(self, runs: Sequence[Run], captures: Sequence[Capture]) -> None:
-        """Compute once what all these new runs begin with; then all but the last token of each repeated prompt."""
-        if not self.engine.reuses_bases:
-            return
-        repeats = defaultdict(list)
-        for i, run in enumerate(runs):
-            repeats[run.tokens.tobytes()].append(i)
-        at_last = [capture for capture in captures if self.last in (capture.sites or [self.last])]
-        for groups in ([list(range(len(runs)))], [group for group in repeats.values() if len(group) > 1]):
-            prefixes = [(prefix, group) for group in groups if (prefix := _prefix([runs[i] for i in group]))]
-            if sum(prefix.size * (len(group) - 1) for prefix, group in prefixes) < LEAST_SAVING:
-                continue
-            wanted = []
-            for prefix, group in prefixes:
-                tokens = np.unique(np.concatenate([NO_TOKENS, *(each.tokens[i] for each in at_last for i in group)]))
-                wanted.append(tokens[(prefix.start <= tokens) & (tokens < len(prefix.tokens))])
-                for i in group:
-                    runs[i].base, runs[i].start = prefix, len(prefix.tokens)
-            self.run([prefix for prefix, _ in prefixes], [Capture([self.last], wanted)], keep=True, sites=self.sites)
+    def share_prefixes(self, runs: Sequence[Run], captures: Sequence[Capture] = ()) -> None:
+        """Let each of these new runs build on an earlier one. They must then be run in order, and kept."""
+        for run in runs if self.engine.reuses_bases else ():
+            self.prefixes.add(run)
 
     def run(
         self, runs: Sequence[Run], captures: Sequence[Capture], keep: bool, sites: Collection[Site] = ()
@@ -92,11 +78,3 @@ class Batch:
             for part in self.budget.passes(runs)
         ]
         return parts[0] if len(parts) == 1 else [torch.cat(each, 1) for each in zip(*parts)]
-
-
-def _prefix(runs: Sequence[Run]) -> Run | None:
-    """The run of what these have in common beyond their base, which leaves each a token of its own."""
-    first, length = runs[0], min(shared_tokens(runs), min(len(run.tokens) for run in runs) - 1)
-    if length <= first.start:
-        return None
-    return Run(first.tokens[:length], first.edits, first.base, first.start, family=first.family)

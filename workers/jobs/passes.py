@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from streambank.workers.engine.prefixes import shared_with_previous
 from streambank.workers.engine.runner import Runner
-from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Reached, Run, common_prefix
-from streambank.workers.jobs.batch import LEAST_SAVING, Batch, borrowed_sites, sources_of
+from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Reached, Run
+from streambank.workers.jobs.batch import Batch, borrowed_sites, sources_of
 from streambank.workers.jobs.cells import Cell, Placed, Trial
 from streambank.workers.jobs.decoding import Decoding
 from streambank.workers.jobs.reader import CLEAN, CORRUPT, Entry, Reader
@@ -54,13 +55,14 @@ class Passes:
         self.sources = [sources_of(trial, fixed, swept) for trial in trials]
         self.has_twins = any(each.intervention.follows_unedited and each.during_generation for each in self.placed)
         self.keeps_cells = bool(decoding or self.helper_sites or any(map(self.reader.continued_tokens, trials)))
-        self.shared = 0 if fixed else min(common_prefix(t.tokens for t in trials), *(len(t.tokens) - 1 for t in trials))
+        is_shared = runner.packed is not None and not fixed
+        self.spared = shared_with_previous([Run(t.tokens) for t in trials]) if is_shared else np.zeros(count, int)
 
     def run(self) -> dict[str, np.ndarray]:
-        budget, sizes = self.runner.budget, list(map(self._slots, self.trials))
+        sizes = list(map(self._slots, self.trials))
 
         def limit() -> int:  # a sweep leaves half of the bank for the cells that it must keep
-            return (budget.bank_tokens({*self.sites, *self.helper_sites}) - self.shared) // (2 if self.swept else 1)
+            return (self._bank_tokens() - int(self.spared.max())) // (2 if self.swept else 1)
 
         for _ in self.runner.batches(sizes, limit, lambda part: self._batch(self.trials[part], sum(sizes[part]))):
             pass
@@ -76,6 +78,9 @@ class Passes:
         intervention = self.swept.intervention
         return CORRUPT if intervention.corrupts and intervention.builds_on_corruption else CLEAN
 
+    def _bank_tokens(self) -> int:
+        return self.runner.budget.bank_tokens({*self.sites, *self.helper_sites})
+
     def _later_slots(self, trial: Trial) -> int:
         """What each of a trial's runs needs of the bank for tokens after the prompt."""
         steps = self.decoding.max_new_tokens if self.decoding else 0
@@ -87,18 +92,18 @@ class Passes:
 
     def _slots(self, trial: Trial) -> int:
         """What a trial needs of the bank before any of its cells."""
-        own = len(trial.tokens) - self.shared + sum(map(len, self.sources[trial.number].values()))
+        own = len(trial.tokens) - int(self.spared[trial.number]) + sum(map(len, self.sources[trial.number].values()))
         corrupt = len(trial.tokens) if self.swept and self.swept.intervention.corrupts else 0
         clean_logits = self.runner.budget.slots_of_logits(self.sites) if self.reader.compares else 0
         return own + corrupt + clean_logits + self._later_slots(trial)
 
     def _batch(self, trials: Sequence[Trial], slots: int) -> None:
         sources = {key: prompt for trial in trials for key, prompt in self.sources[trial.number].items()}
-        slots += self.shared + LEAST_SAVING
+        slots += int(self.spared[trials[0].number])  # the trial before it is not in this batch
         room = 0
         if self.keeps_cells:
             needs = [self._cell_slots(trial, len(trial.tokens)) for trial in trials]
-            free = self.runner.budget.bank_tokens({*self.sites, *self.helper_sites}) - slots
+            free = self._bank_tokens() - slots
             room = min(self.cells_per_trial * sum(needs), max(free, *needs))
         steps = self.decoding.max_new_tokens if self.decoding else 0
         lengths = [len(t.tokens) + max([steps, *self.reader.continued_tokens(t)]) for t in trials]
@@ -107,7 +112,7 @@ class Passes:
         batch = Batch(self.runner, engine, self.sites)
         batch.run_sources(sources.values())
         clean = [Entry(CLEAN, (t.number,), t, batch.clean_run(t, self.fixed, self.swept)) for t in trials]
-        batch.share_prefixes([e.run for e in clean], [*self.reader.captures(clean), *self._edited_tokens(batch, clean)])
+        batch.share_prefixes([entry.run for entry in clean])
         self._read_bases(batch, clean)
         if self.swept:
             self._sweep(batch, self.swept, clean, room)
