@@ -6,13 +6,14 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from . import circuits, commands, dtypes, extraction, gpu_counts, probes, scaling, storage, sweeps
+from . import circuits, commands, dtypes, extraction, gpu_counts, prefixes, probes, scaling, storage, sweeps
 from .common import Peers, Row, tables
 
 PARTS = {
     "extraction": extraction.run,
     "unusual": extraction.run_unusual,
     "sweeps": sweeps.run,
+    "prefixes": prefixes.run,
     "circuits": circuits.run,
     "dtypes": dtypes.run,
     "gpu_counts": gpu_counts.run,

@@ -98,6 +98,11 @@ class Peers:
     def names(self):
         return ["plain hooks", "nnsight", "TransformerLens"] if self.python else ["plain hooks"]
 
+    @property
+    def residual_names(self):
+        """With interp-engine, for the jobs that it does: capturing the residual stream, and steering."""
+        return self.names + ["interp-engine"] * bool(self.python)
+
     def __call__(self, function, **arguments):
         import torch
 

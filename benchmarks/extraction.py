@@ -82,7 +82,9 @@ class Bench:
         yield self.against_bare(case, seconds, self.bare())
         tried = {batch: self.theirs("plain hooks", batch) for batch in self.batches}
         batch = min(tried, key=tried.get)
-        found = {name: tried[batch] if name == "plain hooks" else self.theirs(name, batch) for name in self.peers.names}
+        found = {"plain hooks": tried[batch]} | {
+            name: self.theirs(name, batch) for name in self.peers.residual_names[1:]
+        }
         by_length = self.theirs("plain hooks", self.batches[-1], sort=True)
         name = min(found, key=found.get)
         note = ", ".join(f"{other} {found[other]:.3g} s" for other in found if other != name) + f"; batches of {batch}"

@@ -1,6 +1,7 @@
 """Each job as a careful user of a peer would write it: batched, no gradients, last-token logits. No streambank here."""
 
 import contextlib
+import itertools
 import sys
 import tempfile
 import time
@@ -43,27 +44,6 @@ class Hooks:
                 attention = next(m for m in self.blocks[i].children() if type(m).__name__.endswith("Attention"))
                 hooks.enter_context(attention.register_forward_pre_hook(remove_edges, with_kwargs=True))
             return self.model(**inputs, logits_to_keep=1, use_cache=False).logits[:, -1]
-
-
-class SkipLayers(Hooks):
-    """Starts each cell from the clean residual at its layer, but runs every token."""
-
-    def prepare(self, inputs):
-        self.clean = []
-        with contextlib.ExitStack() as hooks:
-            for block in self.blocks:
-                hooks.enter_context(block.register_forward_hook(lambda _, __, out: self.clean.append(out)))
-            self.model.get_decoder()(**inputs, use_cache=False)
-
-    def edit(self, inputs, layer, change):
-        start = self.clean[layer].clone()
-        for block in self.blocks[: layer + 1]:
-            block.forward = lambda *_, **__: start
-        try:
-            return super().edit(inputs, layer, change)
-        finally:
-            for block in self.blocks[: layer + 1]:
-                del block.forward
 
 
 class NNsight:
@@ -111,11 +91,32 @@ class Lens:
         return self.model.run_with_hooks(inputs["input_ids"], fwd_hooks=hooks, logits_to_keep=1, **rest)[:, -1]
 
 
+class InterpEngine:
+    """Its eager back end. It captures, and adds one vector at a place that all of a batch's prompts have in common."""
+
+    def __init__(self, model, dtype):
+        import interp_engine
+
+        self.library = interp_engine
+        self.model = interp_engine.load_model(
+            model, backend="eager", device="cpu", dtype=dtype, attn_implementation="sdpa"
+        )
+
+    def capture(self, ids, mask):
+        points = [self.library.Address("resid_post", layer) for layer in range(self.model.n_layers)]
+        cache = self.library.capture(self.model, ids, points, attention_mask=mask)
+        return [cache[point] for point in points]
+
+    def steer(self, inputs, layer, token, vector):
+        others = [each for each in range(inputs["input_ids"].shape[1]) if each != token]
+        with self.library.steer(self.model, [self.library.SteerSpec(vector, layer)], position_mask=others):
+            return self.model.hf_model(**inputs, logits_to_keep=1, use_cache=False).logits[:, -1]
+
+
 @lru_cache(maxsize=4)
 def load(peer, model, dtype):
-    return {"plain hooks": Hooks, "skip layers": SkipLayers, "nnsight": NNsight, "TransformerLens": Lens}[peer](
-        model, dtype
-    )
+    kinds = {"plain hooks": Hooks, "nnsight": NNsight, "TransformerLens": Lens, "interp-engine": InterpEngine}
+    return kinds[peer](model, dtype)
 
 
 def device_of(model):
@@ -162,8 +163,6 @@ def sweep(peer, model, dtype, prompts, cells, choices, batch):
         ids, mask = pad([prompts[i] for i in rows], "left", device)
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
         shift, every = (1 - mask).sum(1).cpu(), torch.arange(len(rows))
-        if hasattr(runner, "prepare"):
-            runner.prepare(inputs)
         for i, cell in enumerate(cells):
 
             def change(hidden, cell=cell, rows=rows, shift=shift, every=every):
@@ -185,10 +184,61 @@ def sweep(peer, model, dtype, prompts, cells, choices, batch):
                     edges[b, 0, query + shift[b], key[0] + shift[b] : key[1] + shift[b]] = True
                 more = {"cut": {"layers": cell["layers"], "edges": edges.to(device)}}
             start = clock()
-            found = runner.edit(inputs, cell["layer"], None if "edges" in cell else change, **more)
+            if peer == "interp-engine":
+                (token,) = (cell["at"][rows] + shift).unique().tolist()
+                found = runner.steer(inputs, cell["layer"], token, cell["values"][0])
+            else:
+                found = runner.edit(inputs, cell["layer"], None if "edges" in cell else change, **more)
             logits[i, rows] = found[:, choices].float().cpu()
             seconds += clock() - start
     return seconds, logits
+
+
+@torch.no_grad()
+def expert_steering(model, dtype, prompts, layers, from_end, vectors, strengths, choices, together):
+    """Seconds for a whole grid, and its (trial, layer, position, strength, choice) logits.
+
+    One clean pass keeps the keys and the stream. A cell then runs only the later layers, on the tokens from its own on.
+    `from_end` counts those for each position, and `together` strengths go in one batch.
+    """
+    runner, device = load("plain hooks", model, dtype), device_of(model)
+    ids, mask = pad(prompts, "left", device)
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    logits, clean = torch.zeros(len(prompts), len(layers), len(from_end), len(strengths), len(choices)), []
+    start = clock()
+    with contextlib.ExitStack() as hooks:
+        for block in runner.blocks:
+            hooks.enter_context(block.register_forward_hook(lambda _, __, out: clean.append(out)))
+        kept = runner.model(**inputs, past_key_values=transformers.DynamicCache(), logits_to_keep=1).past_key_values
+    for column, count in enumerate(from_end):
+        prefix = [
+            [each[:, :, :-count].repeat(together, 1, 1, 1) for each in (held.keys, held.values)] for held in kept.layers
+        ]
+        rest = {name: each[:, -count:].repeat(together, 1) for name, each in inputs.items()}
+        rest["attention_mask"] = mask.repeat(together, 1)
+        for (row, layer), first in itertools.product(enumerate(layers), range(0, len(strengths), together)):
+            cache = transformers.DynamicCache()
+            for i, (keys, values) in enumerate(prefix):
+                cache.update(keys[:, :, :0], values[:, :, :0], i)
+                cache.layers[i].keys, cache.layers[i].values = keys, values  # `update` would copy them
+            times = torch.tensor(strengths[first : first + together]).repeat_interleave(len(prompts))
+            stream = clean[layer][:, -count:].repeat(together, 1, 1)
+            stream[:, 0] += (times[:, None] * vectors[row, column]).to(stream)
+            with skipping(runner.blocks[: layer + 1], stream):
+                found = runner.model(**rest, past_key_values=cache, logits_to_keep=1).logits[:, -1, choices]
+            logits[:, row, column, first : first + together] = found.unflatten(0, (together, -1)).transpose(0, 1).cpu()
+    return clock() - start, logits
+
+
+@contextlib.contextmanager
+def skipping(blocks, output):
+    for block in blocks:
+        block.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
 
 
 @torch.no_grad()

@@ -37,6 +37,12 @@ POSITIONS, STRENGTHS = ["PANL", "PANL+1", "FCC", "CC"], [-5, -2, 2, 5]
 CHOICES = [" No", " Really", " Less", " Better", " Very", " Almost"]
 
 
+def require_same_tokens(ours, theirs, dtype):
+    agree = ((ours == theirs.numpy()) | (ours < 0))[:, : None if dtype == "float32" else 1].mean()
+    if agree < (0.99 if dtype == "float32" else 0.6):
+        raise AssertionError(f"in {dtype}, only {agree:.0%} of generated tokens agree")
+
+
 @dataclass
 class Bench:
     label: str
@@ -86,6 +92,7 @@ class Bench:
 
     def against(self, result, cells, names):
         """Each peer's seconds for the whole grid, once its logits for the sample of `cells` match ours."""
+        cells = cells[:: -(-len(cells) // 2)]
         sample = [cell for _, cell in cells]
         ours = np.stack([result.logits.sel(where).values for where, _ in cells])
         common = self.common | {"choices": result.choice_token.values[0].tolist()}
@@ -97,16 +104,33 @@ class Bench:
             )
         found = {}
         for name in names:
-            used = sample if name == "skip layers" else sample[:: -(-len(sample) // 2)]
-            seconds, logits = self.peers("sweep", peer=name, cells=used, batch=self.batch, **common)
-            mine = ours if name == "skip layers" else ours[:: -(-len(sample) // 2)]
-            # Peers give logits in the model's dtype, whose steps are up to 1 at the size of GPT-2's. Ours are float32.
-            rounding = np.std(mine - torch.tensor(mine).to(getattr(torch, self.dtype)).float().numpy())
-            if self.dtype != "float32":  # rounding shifts all of GPT-2's logits together, by several units
-                mine, logits = mine - mine.mean(-1, keepdims=True), logits - logits.mean(-1, keepdim=True)
-            require_close(mine, logits, self.dtype, f"{self.label}, {name}", rounding)
-            found[name] = seconds / len(used) * result.top_token[0].size
+            seconds, logits = self.peers("sweep", peer=name, cells=sample, batch=self.batch, **common)
+            self.require_same_logits(ours, logits, name)
+            found[name] = seconds / len(sample) * result.top_token[0].size
         return found
+
+    def require_same_logits(self, ours, theirs, name):
+        # Peers give logits in the model's dtype, whose steps are up to 1 at the size of GPT-2's. Ours are float32.
+        rounding = np.std(ours - torch.tensor(ours).to(getattr(torch, self.dtype)).float().numpy())
+        if self.dtype != "float32":  # rounding shifts all of GPT-2's logits together, by several units
+            ours, theirs = ours - ours.mean(-1, keepdims=True), theirs - theirs.mean(-1, keepdim=True)
+        require_close(ours, theirs, self.dtype, f"{self.label}, {name}", rounding)
+
+    def against_expert(self, job, seconds, result):
+        """The whole grid, by a script that reuses the prefix's keys and skips earlier layers."""
+        layers, positions = result.layer.values.tolist(), result.position.values.tolist()
+        vectors = self.vectors.sel(layer=layers, position=positions).transpose("layer", "position", "hidden")
+        grid = {
+            "layers": layers,
+            "from_end": [int(self.lengths[0] - self.at(position)[0]) for position in positions],
+            "vectors": torch.tensor(vectors.values),
+            "strengths": STRENGTHS,
+            "choices": result.choice_token.values[0].tolist(),
+        }
+        tries = [self.peers("expert_steering", together=n, **grid, **self.common) for n in (1, len(STRENGTHS))]
+        theirs, logits = min(tries, key=lambda found: found[0])
+        self.require_same_logits(result.logits.values, logits, "an expert's script")
+        return Row(job, self.label, f"{seconds:.3g} s", f"expert's script {theirs:.3g} s", theirs / seconds, at_least=1)
 
     def cells(self, positions, values, layers=None, add=False, strength=None, **more):
         found = []
@@ -123,47 +147,39 @@ class Bench:
             found.append(({"layer": layer, "position": position} | ({"strength": strength} if strength else {}), cell))
         return found
 
-    def row(self, job, seconds, peers, limit, target, share=False):
+    def row(self, job, seconds, peers, limit, target=None, share=None):
+        """The target is a ratio, or a `share` of the limit."""
         name = min(peers, key=peers.get)
         others = ", ".join(f"{other} {peers[other]:.3g} s" for other in peers if other != name)
         ratio = peers[name] / seconds
-        note = "; ".join(filter(None, [f"limit {limit:.3g}×" + f", {ratio / limit:.0%} of it" * share, others]))
-        return Row(
-            job,
-            self.label,
-            f"{seconds:.3g} s",
-            f"{name} {peers[name]:.3g} s",
-            ratio,
-            at_least=round(0.9 * limit, 1) if share else target,
-            note=note,
-        )
+        note = "; ".join(filter(None, [f"limit {limit:.3g}×, {ratio / limit:.0%} of it", others]))
+        least = round(share * limit, 1) if share else target
+        return Row(job, self.label, f"{seconds:.3g} s", f"{name} {peers[name]:.3g} s", ratio, at_least=least, note=note)
 
     def steering(self):
         edit = sb.Steer(self.vectors, STRENGTHS)
 
-        def cells(positions):
-            return self.cells(
-                positions, lambda layer, at: 5 * self.vectors.sel(layer=layer, position=at).values, add=True, strength=5
-            )
+        def vector(layer, position):
+            return 5 * self.vectors.sel(layer=layer, position=position).values
+
+        def cells(positions, layers=None):
+            return self.cells(positions, vector, layers, add=True, strength=5)
 
         seconds, result = self.sweep(edit, layers=self.layers, positions=POSITIONS)
         limit = self.limit(self.layers, [self.at(p) for p in POSITIONS], 4)
         self.flops = 2 * self.multiply_adds / seconds
-        peers = self.against(result, cells(POSITIONS), [*self.peers.names, "skip layers"])
-        skip = peers.pop("skip layers")
-        yield self.row("Steering grid", seconds, peers, limit, 4.5)
-        yield Row(
-            "Steering grid", self.label, f"{seconds:.3g} s", f"skipping layers {skip:.3g} s", skip / seconds, at_least=2
-        )
-        seconds, result = self.sweep(edit, 2, positions=["CC"])
+        names = self.peers.residual_names
+        yield self.row("Steering grid", seconds, self.against(result, cells(POSITIONS), names), limit, share=0.95)
+        yield self.against_expert("Steering grid", seconds, result)
+        seconds, result = self.sweep(edit, 3, positions=["CC"])
         limit = self.limit(range(self.depth), [self.at("CC")], 4)
-        yield self.row("Last-token sweep", seconds, self.against(result, cells(["CC"]), self.peers.names), limit, 60)
-        seconds, result = self.sweep(sb.Steer(self.vectors, 5), 2, layers=self.layers[:1], positions=["PANL"])
-        limit = self.limit(self.layers[:1], [self.at("PANL")], 1)
-        row = self.row(
-            "One-cell sweep", seconds, self.against(result, cells(["PANL"])[:1], ["plain hooks"]), limit, None
-        )
-        yield row
+        yield self.row("Last-token sweep", seconds, self.against(result, cells(["CC"]), names), limit, share=0.95)
+        yield self.against_expert("Last-token sweep", seconds, result)
+        for layer in (self.layers[0], self.depth // 2):
+            seconds, result = self.sweep(sb.Steer(self.vectors, 5), 3, layers=[layer], positions=["PANL"])
+            edited = min(self.against(result, cells(["PANL"], [layer]), ["plain hooks"])["plain hooks"] for _ in "123")
+            limit = 2 * self.limit([layer], [self.at("PANL")], 1)
+            yield self.row(f"One cell, at layer {layer}", seconds, {"clean and edited passes": 2 * edited}, limit, 1.2)
 
     def other_edits(self):
         positions, count = ["PANL", "PANL+1", "CC"], len(self.prompts)
@@ -193,8 +209,7 @@ class Bench:
                 seconds,
                 self.against(result, self.cells(positions, values, **more), self.peers.names),
                 limit,
-                None,
-                share=True,
+                share=0.9,
             )
         window = max(2, self.depth // 5)
         seconds, result = self.sweep(sb.Knockout("PANL", "answer", window), layers=self.layers)
@@ -206,12 +221,7 @@ class Bench:
             ({"layer": at}, {"layer": at, "layers": layers, "edges": edges}) for at, layers in zip(self.layers, windows)
         ]
         limit = self.limit([layers[0] - 1 for layers in windows], starts[:1], 1)
-        yield self.row("Knockout", seconds, self.against(result, cells, ["plain hooks"]), limit, None, share=True)
-
-    def _require_same_tokens(self, ours, theirs):
-        agree = ((ours == theirs.numpy()) | (ours < 0))[:, : None if self.dtype == "float32" else 1].mean()
-        if agree < (0.99 if self.dtype == "float32" else 0.6):
-            raise AssertionError(f"{self.label}: only {agree:.0%} of generated tokens agree")
+        yield self.row("Knockout", seconds, self.against(result, cells, ["plain hooks"]), limit, share=0.9)
 
     def generation(self, rows):
         steps = 12
@@ -225,7 +235,7 @@ class Bench:
             for n in (self.batches[-1], len(sample))
         ]
         theirs, tokens, logprobs = min(tries, key=lambda found: found[0])
-        self._require_same_tokens(result.generated.values[: len(sample)], tokens)
+        require_same_tokens(result.generated.values[: len(sample)], tokens, self.dtype)
         require_close(
             np.exp(result.token_logprob[: len(sample), 0] / 8),
             np.exp(logprobs[:, 0].numpy() / 8),
@@ -245,11 +255,11 @@ class Bench:
         seconds, result = self.sweep(edit, layers=self.layers, positions=["PANL", "CC"], generate=4)
         (_, steer), *_ = self.cells(["PANL"], lambda i, at: 5 * self.vectors.sel(layer=i, position=at).values, [layer])
         theirs, tokens, _ = self.peers("generate", **self.common, steps=4, batch=self.batch, steer=steer)
-        self._require_same_tokens(result.generated.sel(layer=layer, position="PANL", strength=5).values, tokens)
+        require_same_tokens(result.generated.sel(layer=layer, position="PANL", strength=5).values, tokens, self.dtype)
         cells, decode = 2 * len(self.layers), 3 * len(self.prompts) * (self.depth + self.head)
         full = float(np.sum(self.lengths * self.depth + self.head))
         limit = self.limit(self.layers, [self.at("PANL"), self.at("CC")], 1, (cells + 3) * decode) * (1 + decode / full)
-        yield self.row("Generation under steering", seconds, {"`generate`": theirs * cells}, limit, None)
+        yield self.row("Generation under steering", seconds, {"`generate`": theirs * cells}, limit)
 
 
 def run(data, peers):

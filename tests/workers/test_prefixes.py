@@ -69,7 +69,9 @@ def test_stored_values_equal_plain_hooks(models, monkeypatch, tmp_path, name, pa
     tokens = sb.tokens(whole).values
     for row in range(len(rows)):
         ids = reference.ids_of(whole, row)
-        expected = np.stack([values for layer, values in reference.run(models(name), ids)[1].items() if layer != "embed"])
+        expected = np.stack(
+            [values for layer, values in reference.run(models(name), ids)[1].items() if layer != "embed"]
+        )
         np.testing.assert_allclose(tokens[row, -4:, : len(ids)], expected, atol=2e-4)
 
     def inside(folder, sites):
