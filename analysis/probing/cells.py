@@ -13,6 +13,7 @@ from streambank.analysis.probing.descent import chances
 from streambank.analysis.probing.designs import Design, is_dual, make_design
 from streambank.analysis.probing.folds import assign_folds, codes
 from streambank.analysis.probing.matrices import BLOCK_BYTES, SPILL_BYTES, Device, Matrix, row_blocks
+from streambank.analysis.probing.search import PenaltySearch
 from streambank.analysis.probing.solvers import (
     INNER_FOLDS,
     Fit,
@@ -93,12 +94,20 @@ class Problem:
             self._inner[fold] = assign_folds(self.groups[train], self.strata[train], INNER_FOLDS, self.seed + 1)
         return self._inner[fold]
 
-    def fit(self, raw: Matrix, fold: int, models: Sequence[bool], device: Device, shuffled: bool) -> "FoldFit":
+    def fit(
+        self,
+        raw: Matrix,
+        fold: int,
+        models: Sequence[bool],
+        device: Device,
+        shuffled: bool,
+        search: PenaltySearch | None = None,
+    ) -> "FoldFit":
         """Fit all trials outside a fold: one model with, or without, the covariates for each of `models`."""
         try:
-            return FoldFit(self, raw, fold, models, device, shuffled, precise=False)
+            return FoldFit(self, raw, fold, models, device, shuffled, search or PenaltySearch(), precise=False)
         except device.xp.linalg.LinAlgError:  # float32 was too coarse for this data
-            return FoldFit(self, raw, fold, models, device, shuffled, precise=True)
+            return FoldFit(self, raw, fold, models, device, shuffled, PenaltySearch(), precise=True)
 
 
 class FoldFit:
@@ -112,6 +121,7 @@ class FoldFit:
         models: Sequence[bool],
         device: Device,
         shuffled: bool,
+        search: PenaltySearch,
         precise: bool,
     ) -> None:
         train = np.flatnonzero(problem.folds != fold)
@@ -119,7 +129,8 @@ class FoldFit:
         self.design: Design = make_design(raw, problem.rows[train], penalties.min(), device, precise)
         self.fixed = fixed_columns(problem.covariates, train)
         groups = codes(problem.groups[train])
-        training = Training(self.design, self.fixed[train], penalties, groups, partial(problem._inner_folds, fold))
+        inner_folds = partial(problem._inner_folds, fold)
+        training = Training(self.design, self.fixed[train], penalties, groups, inner_folds, search)
         shuffles = problem.targets[0].values.shape[1] - 1 if shuffled else 0
         self.labels = [0] * len(models) + list(range(1, shuffles + 1))
         uses = np.array([*models, *[False] * shuffles])
@@ -191,10 +202,11 @@ class CellJob:
             found["penalty"], found["null_score"] = np.zeros((targets, folds)), np.zeros((targets, shuffles))
             found["prediction"] = np.full((targets, len(self.wanted)), np.nan)
         for problem in problems:
+            search = PenaltySearch()
             for fold in range(folds):
                 if not len(test := np.flatnonzero(problem.folds == fold)):  # it held only massive trials
                     continue
-                fitted = problem.fit(raw, fold, list(models.values()), device, shuffled=main)
+                fitted = problem.fit(raw, fold, list(models.values()), device, main, search)
                 for i, (number, target) in enumerate(zip(problem.numbers, problem.targets)):
                     fit = fitted.fits[i]
                     f = predict(fitted.design, fit, fitted.fixed[test], problem.rows[test])

@@ -5,7 +5,7 @@ w = Z'theta, in the dual form. Both forms offer the same operations, so each sol
 penalties, partitions and shuffles share a design, and so its Gram matrix.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from streambank.analysis.probing.matrices import Device, Matrix
 
 MOST_DUAL_TRIALS = 16_000
+COSTLY_TRIALS = 500  # with fewer, a factorisation is quick, and the errors' curve differs more from fold to fold
 
 
 class Basis(NamedTuple):
@@ -46,6 +47,7 @@ def make_design(raw: Matrix, train: np.ndarray, penalty: float, device: Device, 
 
 class Design:
     _basis: Basis | None = None
+    is_costly = False  # each penalty of a ridge fit takes long
 
     def __init__(self, raw: Matrix, train: np.ndarray, dtype: np.dtype, device: Device) -> None:
         self.raw, self.dtype, self.device, self.trials = raw, dtype, device, len(train)
@@ -107,7 +109,8 @@ class Design:
     def _find_basis(self) -> Basis:
         raise NotImplementedError
 
-    def smoothers(self, values: np.ndarray, penalties: np.ndarray) -> Iterator[Smoother]:
+    def smoother(self, values: np.ndarray) -> Callable[[float], Smoother]:
+        """Ridge of these columns, by penalty. Each result holds until the next is asked for."""
         raise NotImplementedError
 
     def can_leave_out(self, largest_group: int) -> bool:
@@ -138,17 +141,20 @@ class Primal(Design):
     def can_leave_out(self, largest_group: int) -> bool:
         return len(self.z.blocks) == 1 and largest_group <= 256
 
-    def smoothers(self, values: np.ndarray, penalties: np.ndarray) -> Iterator[Smoother]:
+    def smoother(self, values: np.ndarray) -> Callable[[float], Smoother]:
         coordinates = self.times(self.basis.read.T, self.pull(values))
         rotated = cache(lambda: self.z.blocks[0][1] @ self.basis.write)
-        for penalty in penalties:
+
+        def at(penalty: float) -> Smoother:
             shrink = 1 / (self.basis.values + penalty)
 
-            def blocks(rows: np.ndarray, shrink: np.ndarray = shrink) -> np.ndarray:
+            def blocks(rows: np.ndarray) -> np.ndarray:
                 return np.eye(rows.shape[1]) - _gram_blocks(self, rotated(), rows, shrink)
 
             theta = self.times(self.basis.write, coordinates * shrink[:, None])
-            yield Smoother(theta, values - self.forward(theta), blocks)
+            return Smoother(theta, values - self.forward(theta), blocks)
+
+        return at
 
 
 class Dual(Design):
@@ -156,7 +162,7 @@ class Dual(Design):
         super().__init__(raw, train, dtype, device)
         blocks = [block for _, block in self.z]
         z = device.xp.concatenate(blocks) if len(blocks) > 1 else blocks[0]
-        self.kernel = z @ z.T
+        self.kernel, self.is_costly = z @ z.T, self.trials >= COSTLY_TRIALS
 
     def weights(self, theta: np.ndarray) -> np.ndarray:
         return self._transposed_times(theta)
@@ -185,16 +191,15 @@ class Dual(Design):
         turn = (turn[:, kept] / np.sqrt(values[kept])).astype(self.dtype)
         return Basis(self.put(image @ turn), self.put(span @ turn), values[kept], float(min(values[kept], default=0)))
 
-    def smoothers(self, values: np.ndarray, penalties: np.ndarray) -> Iterator[Smoother]:
+    def smoother(self, values: np.ndarray) -> Callable[[float], Smoother]:
         root = self.device.xp.zeros_like(self.kernel)
-        for penalty in penalties:
-            inverse_cholesky(self.device.xp, self.kernel, float(penalty), root)
 
-            def blocks(rows: np.ndarray, penalty: float = penalty) -> np.ndarray:
-                return penalty * _gram_blocks(self, root.T, rows, None)
-
+        def at(penalty: float) -> Smoother:
+            inverse_cholesky(self.device.xp, self.kernel, penalty, root)
             theta = self.times(root.T, self.times(root, values)).astype(np.float64)
-            yield Smoother(theta, penalty * theta, blocks)
+            return Smoother(theta, penalty * theta, lambda rows: penalty * _gram_blocks(self, root.T, rows, None))
+
+        return at
 
 
 def _gram_blocks(design: Design, matrix: Any, rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

@@ -4,14 +4,15 @@ Ridge minimises |y - Zw - F beta|^2 + penalty * |w|^2, and logistic regression t
 penalty / 2 * |w|^2: scikit-learn's `alpha`, and 1 / `C`. F holds the intercept and any covariates, unpenalised.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streambank.analysis.probing.descent import Columns, Loss, chances, flat, logistic, minimise, point, squared
-from streambank.analysis.probing.designs import Design, Smoother
+from streambank.analysis.probing.designs import Design, Dual, Smoother
 from streambank.analysis.probing.folds import members_by_size
+from streambank.analysis.probing.search import PenaltySearch
 from streambank.analysis.scoring import auroc
 
 TUNING, FINAL = 1e-3, 1e-7  # tolerances of `minimise`
@@ -36,6 +37,7 @@ class Training(NamedTuple):
     penalties: np.ndarray
     groups: np.ndarray
     inner_folds: Callable[[], np.ndarray]
+    search: PenaltySearch  # of the earlier folds
 
 
 def ridge(training: Training, y: np.ndarray, covariates: np.ndarray) -> Fit:
@@ -47,31 +49,33 @@ def ridge(training: Training, y: np.ndarray, covariates: np.ndarray) -> Fit:
     count, members = y.shape[1], members_by_size(training.groups)
     centre, unit = y.mean(0), np.where(y.std(0) > 0, y.std(0), 1)
     y = (y - centre) / unit
+    errors = np.zeros((len(penalties), count))
+    steps: Iterable[int] = range(len(penalties))
     leave_out = len(penalties) > 1 and design.can_leave_out(members[-1].shape[1])
-    chosen = np.zeros(count, int)
+    if leave_out and design.is_costly:
+        steps = training.search.steps(errors)
     if len(penalties) > 1 and not leave_out:
-        chosen = np.concatenate(
-            [_tune(training, squared, y[:, c, None], covariates[c])[0] for c in _batches(training, y[..., None])]
-        )
-    least, fit = np.full(count, np.inf), None
-    for i, smoother in enumerate(design.smoothers(np.hstack([y, fixed]), penalties)):
-        fit = fit or Fit(
-            np.zeros((len(smoother.theta), count, 1)),
-            np.zeros((fixed.shape[1], count, 1)),
-            np.zeros(count),
-            np.ones(count, bool),
-        )
+        batches = _batches(training, y[..., None])
+        chosen = np.concatenate([_tune(training, squared, y[:, c, None], covariates[c])[0] for c in batches])
+        errors[:] = np.arange(len(penalties))[:, None] != chosen
+        steps = np.unique(chosen).tolist()
+    smoother_at, least = design.smoother(np.hstack([y, fixed])), np.full(count, np.inf)
+    parameters = design.trials if isinstance(design, Dual) else design.raw.width
+    theta, beta = np.zeros((parameters, count)), np.zeros((fixed.shape[1], count))
+    penalty = np.zeros(count)
+    for i in steps:
+        smoother = smoother_at(float(penalties[i]))
         blocks = [(rows, smoother.blocks(rows)) for rows in members] if leave_out else []
         for width, group in [(1, np.flatnonzero(~covariates)), (fixed.shape[1], np.flatnonzero(covariates))]:
-            theta, beta, error = _free_fixed(smoother, fixed[:, :width], group, count, blocks)
-            error = error if leave_out else (chosen[group] != i).astype(float)
-            better = ~(error >= least[group])
+            own_theta, own_beta, error = _free_fixed(smoother, fixed[:, :width], group, count, blocks)
+            errors[i, group] += error
+            better = ~(errors[i, group] >= least[group])
             won = group[better]
-            least[won], fit.penalty[won] = error[better], penalties[i]
-            fit.theta[:, won, 0], fit.beta[:width, won, 0] = theta[:, better] * unit[won], beta[:, better] * unit[won]
-    assert fit is not None
-    fit.beta[0, :, 0] += centre / fixed[0, 0]
-    return fit
+            least[won], penalty[won] = errors[i, won], penalties[i]
+            theta[:, won], beta[:width, won] = own_theta[:, better], own_beta[:, better]
+    theta, beta = theta * unit, beta * unit
+    beta[0] += centre / fixed[0, 0]
+    return Fit(theta[..., None], beta[..., None], penalty, np.ones(count, bool))
 
 
 def _free_fixed(

@@ -14,7 +14,7 @@ from tiny import REAL
 
 import streambank as sb
 from streambank.activations import probing as analyses
-from streambank.analysis.probing import descent, folds, matrices
+from streambank.analysis.probing import descent, designs, folds, matrices
 from streambank.confidence.demo import demo_questions
 
 PENALTIES = 10.0 ** np.arange(7)
@@ -100,6 +100,24 @@ def test_tuned_scores_are_as_good_as_scikit_learns(data):
     )
     assert float(result.score[0]) == pytest.approx(ridge.mean(), abs=1e-3)
     assert float(result.score[1]) > logistic.mean() - 0.01
+
+
+def test_a_search_of_the_penalties_ends_where_trying_them_all_does(monkeypatch):
+    data, penalties = synthetic(640, 500), np.geomspace(1, 1e7, 22)
+    x, draw = data.resid.values[:, 0, 0].astype(float), np.random.default_rng(0)
+    # The outlier moves the best penalty far, and the first fold does not train on it.
+    targets = {
+        "y": data.y.values,
+        "outlier": data.y.values + 60 * (np.arange(640) == 0),
+        "noise": draw.normal(size=640),
+    }
+    data, tried, factorise = dataset(x, fold=np.arange(640) % 5, **targets), [], designs.inverse_cholesky
+    monkeypatch.setattr(designs, "inverse_cholesky", lambda *args: tried.append(len(args[1])) or factorise(*args))
+    for name, y in targets.items():
+        found = sb.probe(data, name, folds="fold", penalties=penalties).penalty.values.ravel()
+        trains = [data.fold.values != fold for fold in range(5)]
+        assert found.tolist() == [scaled(RidgeCV(penalties)).fit(x[own], y[own])[-1].alpha_ for own in trains]
+    assert 3 * 22 < tried.count(512) < 3 * 22 * 5 / 2
 
 
 def test_tuning_on_few_trials_is_as_good_on_average():

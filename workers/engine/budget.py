@@ -22,7 +22,8 @@ CPU_TOKENS, GPU_TOKENS = 1024, 8192  # in a pass: the fewest at which the matrix
 GPU_SHARE = 1 / 3  # of free memory, for what lasts beyond one layer; the rest is for a layer's own temporaries
 CPU_SHARE, CPU_BYTES = 1 / 8, 5 << 27  # other workers share a machine's memory, and a larger bank is no faster
 MASK_SHARE = 1 / 5  # of that budget, for a pass's attention masks; the rest is for the bank
-CPU_LOGITS = 1 << 24  # unembedded at once: more would leave the cache
+CPU_LOGITS = 1 << 22  # unembedded at once: larger tensors are mapped anew each time, and their pages faulted in
+CPU_LOGIT_ROWS = 64  # or these many rows, since with fewer the product waits for the weights
 GRAPH_WIDTHS, GRAPH_PATTERNS = 30, 4  # of the stream and of attention, that a block keeps for a backward pass
 LOGIT_BYTES = 12  # for one logit while it is read: its own dtype, float32, and a temporary
 
@@ -67,7 +68,8 @@ class Budget:
     @property
     def logit_rows(self) -> int:
         """Unembedded at once. No block runs meanwhile, so they have the memory of a layer's temporaries."""
-        values = min(self.bytes.values()) / LOGIT_BYTES if self.on_gpu else CPU_LOGITS
+        on_cpu = max(CPU_LOGITS, CPU_LOGIT_ROWS * self.vocab)
+        values = min(self.bytes.values()) / LOGIT_BYTES if self.on_gpu else on_cpu
         return max(1, int(values * self.scale / self.vocab))
 
     def passes(self, runs: Sequence[Run]) -> Iterator[slice]:
