@@ -1,6 +1,5 @@
 """The user's rows, as columns. Values stay as they were typed; nested fields become dotted columns."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -8,13 +7,12 @@ from itertools import islice
 from typing import Any
 
 from streambank.errors import StreambankError, listing
-from streambank.inputs.cells import Typed, is_index, item_at, matching, plain
+from streambank.inputs.cells import is_index, item_at, matching, plain
 from streambank.inputs.row_files import Reading, is_json, read_named
+from streambank.inputs.summary_rows import refuse_summary_rows
 
-log = logging.getLogger("streambank")
 MAX_ROWS = 2_000_000
 MAX_CELLS = 30_000_000  # a short cell takes about 110 bytes, so these take about 3 GB
-ODD_SHARE = 1 / 3  # of the columns, blank in one row alone: the totals of a question, answer and score reach it
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,8 @@ def read_rows(
         name, needs = os.fspath(source), [needs] if isinstance(needs, str) else needs
         records = read_named(name, Reading(columns, encoding, limit, sheet, needs))
         table = _as_columns(records, limit)
-        _warn_of_odd_ends(name, table)
+        if not is_json(name):
+            refuse_summary_rows(name, table)
         return Rows(table, is_json(name))
     if hasattr(source, "iloc") and source.ndim == 2:
         _require_few(min(len(source), limit or len(source)), source.shape[1])
@@ -131,25 +130,6 @@ def _as_columns(records: Iterable[Any], limit: int | None) -> dict[str, list[Any
     for column in table.values():
         column.extend([None] * (count - len(column)))
     return table
-
-
-def _warn_of_odd_ends(name: str, table: Mapping[str, list[Any]]) -> None:
-    """Units below a header, or totals at the end, leave cells blank that the rows between them all fill."""
-
-    def is_blank(value: Any) -> bool:
-        return isinstance(value, Typed) and not value.strip()
-
-    for end, at in (("first", 0), ("last", -1)):
-        lacking = [column for column, values in table.items() if len(values) > 2 and is_blank(values[at])]
-        odd = [column for column in lacking if not any(map(is_blank, table[column][1:-1]))]
-        if len(odd) >= ODD_SHARE * len(table):
-            log.warning(
-                "The %s row of %s has no %s, unlike the others. If it holds units or totals, remove it: it is read "
-                "as a trial.",
-                end,
-                name,
-                listing(map(repr, odd), 6),
-            )
 
 
 def _as_fields(record: Any, row: int) -> Mapping[Any, Any]:

@@ -101,15 +101,49 @@ def test_too_many_cells_are_refused(monkeypatch):
         sb.read_rows({f"key{i}": i} for i in range(20))
 
 
+def read_lines(folder, lines, **options):
+    return sb.read_rows(write(folder / "a.csv", "\n".join(["question,answer,weight", *lines.split()])), **options)
+
+
+@pytest.mark.parametrize(
+    "lines", [",,kg a,b,1 c,d,2", "(text),[text],(0/1) a,b,1 c,d,0", ",m,kg a,3,1 c,4,2", ",,kg a,b,1 Total,,1"]
+)
+def test_a_row_of_units_is_refused(tmp_path, lines):
+    with pytest.raises(sb.StreambankError, match="first row .* holds units"):
+        read_lines(tmp_path, lines)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "a,b,1 c,d,2 e,f,4 Total,,7",
+        "a,b,1 c,d,0 e,f,0 TOTAL:,,1",
+        "a,b,true c,d,false e,f,true Average,,0.67",
+        "a,b,1 c,d,2 e,f,4 ,,7",
+        "a,5,0.1 c,6,0.2 e,7,NA Sum,18,0.3",
+    ],
+)
+def test_a_row_of_totals_is_refused_with_a_remedy(tmp_path, lines):
+    with pytest.raises(sb.StreambankError, match="last row .* holds totals.* limit=3"):
+        read_lines(tmp_path, lines)
+    assert read_lines(tmp_path, lines, limit=3).columns["question"] == ["a", "c", "e"]
+
+
 @pytest.mark.parametrize(
     ("lines", "ends"),
     [
-        ([",,kg", "a,b,1", "c,d,2"], ["first"]),
-        (["a,b,1", "c,d,2", "Total,,3"], ["last"]),
-        ([",,kg", "a,b,1", "Total,,1"], ["first", "last"]),
-        (["a,,1", "c,,2", "e,f,3"], []),  # a column that is often blank
+        ("a,,1 c,,2 e,f,3", []),  # a column that is often blank
+        ("a,b,many c,d,2 e,f,3", []),
+        ("(a),(b),many (c),(d),2 (e),(f),3", []),
+        ("cat,0,1 dog,1,0 total,1,1", []),  # a word, whose labels are sums by chance
+        ("cat,1,1 dog,3,3 mean,2,2", []),
+        ("1,2,3 2,3,5 3,5,8", []),
+        ("a,b,1 c,d,2 total,sum,5", []),
+        ("a,,1 c,d,2 e,f,3", ["first"]),
+        ("a,b,1 c,d,2 e,,3", ["last"]),
+        ("a,b,1 c,d,2 Total,,9", ["last"]),
     ],
 )
-def test_units_and_totals_are_pointed_out(tmp_path, caplog, lines, ends):
-    assert len(sb.read_rows(write(tmp_path / "a.csv", "\n".join(["question,answer,weight", *lines])))) == 3
+def test_rows_that_may_be_trials_are_read_and_odd_ones_pointed_out(tmp_path, caplog, lines, ends):
+    assert len(read_lines(tmp_path, lines)) == 3
     assert [message.split()[1] for message in caplog.messages] == ends
