@@ -1,5 +1,16 @@
 """The command line."""
 
-from streambank.cli.commands import main
+import gc
 
-__all__ = ["main"]
+from streambank.workers.executors import collector
+
+
+def main() -> None:
+    """Run a command as the whole of this process."""
+    collector.pause()  # until the first jobs run
+    from streambank.cli.commands import run_command
+
+    try:
+        run_command()
+    finally:
+        gc.freeze()  # or Python searches every object for cycles, several times over, as it exits

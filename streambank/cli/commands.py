@@ -105,13 +105,18 @@ def extract(
     from streambank.activations import extraction
     from streambank.cli import describe
     from streambank.inputs.prompts import Prompting
+    from streambank.studies.outputs import is_finished
+    from streambank.workers.executors.placement import Placement
 
     prompt = opt.prompt_options(
         template, template_file, chat, inside,
         messages=messages, chat_date=chat_date, control_tokens=control_tokens, bos=bos,
     )  # fmt: skip
+    rows = opt.read_data(data, columns, encoding, sheet, limit, Prompting(prompt).columns)
+    if not dry_run and not is_finished(out):
+        Placement(workers, address, gpus_per_worker).start_early()
     found = extraction.extract(
-        model, opt.read_data(data, columns, encoding, sheet, limit, Prompting(prompt).columns), out=out, **prompt,
+        model, rows, out=out, **prompt,
         positions=opt.parse_positions(positions) or ["tokens[-1]"], layers=opt.parse_layers(layers),
         sites=opt.split([sites]), all_tokens=all_tokens, append=append, dry_run=dry_run,
         dtype=dtype, revision=revision, trust_remote_code=trust_remote_code,
@@ -339,7 +344,9 @@ def verify(
     from streambank.activations import verification
     from streambank.cli import describe
     from streambank.store.store import Store
+    from streambank.workers.executors import collector
 
+    collector.resume()  # this reads a whole store before any job runs
     placement: dict[str, Any] = {"workers": workers, "gpus_per_worker": gpus_per_worker, "address": address}
     damaged = verification.verify(store, repair=repair, model=model, trust_remote_code=trust_remote_code, **placement)
     finished = describe.progress(Store(store))["finished"]
@@ -349,7 +356,8 @@ def verify(
     raise typer.Exit(int(not finished or bool(damaged and not repair)))
 
 
-def main() -> None:
+def run_command() -> None:
+    """Run the command that `sys.argv` gives, and exit with its code."""
     try:
         app(prog_name="streambank")
     except (StreambankError, OSError) as error:

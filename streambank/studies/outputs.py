@@ -5,8 +5,14 @@ from typing import Any
 
 from streambank.analysis.tables import to_csv
 from streambank.store.files import Location, files_at
+from streambank.store.store import Store
 
 STORES = "stores"  # the subfolder in which a confidence study keeps its many stores
+
+
+def is_finished(location: Location) -> bool:
+    store = Store.find(location)
+    return store is not None and store.finished
 
 
 class Outputs:

@@ -17,9 +17,11 @@ from streambank.interventions.registry import VectorKeys
 from streambank.layers import SITE_DIMS
 from streambank.options import ClusterOptions, JobOptions, PlacementOptions, pick
 from streambank.store.datasets import lazy
-from streambank.studies.outputs import Outputs
+from streambank.studies.outputs import Outputs, is_finished
 from streambank.studies.schema import Probe, StudyFile, Sweep, beside, read_study
 from streambank.studies.selections import select_sites
+from streambank.workers.executors.placement import Placement
+from streambank.workers.model.spec import commit_in
 
 
 def run_study(
@@ -31,7 +33,8 @@ def run_study(
     )
     out = Outputs(study.out if "://" in study.out else path.parent / Path(study.out).expanduser())
     given = {name: getattr(study, name) for name in study.model_fields_set}
-    options: dict[str, Any] = pick(given, JobOptions) | {"workers": workers or study.workers, "address": address}
+    options: dict[str, Any] = pick(given, JobOptions) | {"address": address}
+    options["workers"] = study.workers if workers is None else workers
     model = beside(path, study.model)
     if study.confidence:
         return sb.confidence_study(
@@ -40,7 +43,11 @@ def run_study(
     no_store = _Sections(path, study, None, options, dry_run)
     options |= study.extract.model_dump(exclude={"edits"}, exclude_none=True)
     options |= {"out": out.path("activations.zarr"), "edits": [each.fixed(no_store) for each in study.extract.edits]}
+    need_model = ["activations", *(f"sweep-{name}" for name in study.sweeps)]
+    if not dry_run and not all(is_finished(out.path(f"{name}.zarr")) for name in need_model):
+        Placement.of(options).start_early()
     planned = sb.extract(model, rows, dry_run=True, **options)
+    options["revision"] = commit_in(planned.attrs["revision"])  # so the hub is asked once, and can't change its answer
     found = {key: planned.attrs[key] for key in ("trials", "tokens", "estimated_bytes")}
     found |= _Sections(path, study, _with_blank_activations(planned), options, dry_run=True).check()
     if dry_run:
@@ -73,6 +80,8 @@ class _Sections:
     ) -> None:
         self.path, self.study, self.data, self.dry_run = path, study, data, dry_run
         self.place, self.options = pick(options, ClusterOptions), options
+        # On one machine, threads take a mean sooner than Ray's processes can import what it needs.
+        self.place_of_means = self.place if Placement.of(options).on_cluster else {}
         self.swept = xr.Dataset()
         self.site: str | None = None
         self.rows: dict[str, np.ndarray] = {}
@@ -95,7 +104,9 @@ class _Sections:
 
     def means(self, selection: str) -> xr.DataArray:
         data = self._selected(selection)
-        return _stand_in(data, self.site) if self.dry_run else sb.mean_activations(data, site=self.site, **self.place)
+        if self.dry_run:
+            return _stand_in(data, self.site)
+        return sb.mean_activations(data, site=self.site, **self.place_of_means)
 
     def vectors(self, keys: VectorKeys) -> xr.DataArray:
         if set(keys) == {"file"}:
@@ -105,7 +116,7 @@ class _Sections:
         high, low = self._selected(keys["high"]), self._selected(keys["low"])
         if not self.dry_run:
             more = {name: value for name, value in keys.items() if name not in ("high", "low")}
-            return sb.steering_vectors(high, low, site=self.site, **more, **self.place)  # type: ignore[arg-type]
+            return sb.steering_vectors(high, low, site=self.site, **more, **self.place_of_means)  # type: ignore[arg-type]
         is_control = np.arange(1 + keys.get("shuffles", 0)) > 0
         with_controls = (
             _stand_in(high, self.site).expand_dims(vector=len(is_control)).assign_coords(control=("vector", is_control))

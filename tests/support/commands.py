@@ -2,12 +2,12 @@ import sys
 
 import pytest
 
-from streambank import cli
+from streambank.cli.commands import run_command
 
 
 def invoke(*arguments):
     """The exit code of a command, run in this process."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
         patch.setattr(sys, "argv", ["streambank", *map(str, arguments)])
-        cli.main()
+        run_command()
     return ended.value.code

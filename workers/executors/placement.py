@@ -9,6 +9,7 @@ from typing import Any
 
 from streambank.errors import StreambankError
 from streambank.store.store import ShardWriter
+from streambank.workers.executors import collector
 from streambank.workers.executors.local_model import LocalModel
 from streambank.workers.executors.local_tasks import LocalTasks
 from streambank.workers.executors.scheduler import Executor, Job, run_jobs
@@ -57,6 +58,14 @@ class Placement:
 
         return joined()
 
+    def start_early(self) -> None:
+        """If model jobs are sure to use a private Ray, start its workers, which then import while the caller plans."""
+        if self.workers and self.workers > 1 and not self.gpus_per_worker and not self.on_cluster:
+            from streambank.workers.executors import ray_executors, ray_session
+
+            ray_session.connect(None)
+            ray_executors.start_actors(self.workers)
+
     def run(
         self,
         jobs: Sequence[Job],
@@ -68,6 +77,7 @@ class Placement:
         stores: Sequence[ShardWriter] = (),
     ) -> None:
         """Run model jobs if `model` is given, else analysis jobs. Every worker must be able to see `stores`."""
+        collector.resume()
         if jobs:
             run_jobs(self._executor(jobs, model, stores), jobs, label, unit, done)
 

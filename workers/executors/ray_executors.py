@@ -9,12 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from streambank.errors import StreambankError
 from streambank.store.store import ShardWriter
+from streambank.workers.executors import collector
 from streambank.workers.executors import ray_session as ray
 from streambank.workers.executors.capacity import LOOK_SECONDS, REMIND_SECONDS, Capacity, Watch
 from streambank.workers.executors.local_model import runner_of
@@ -26,12 +29,24 @@ IDLE_SECONDS = 120.0  # after which a shared cluster gets a worker's GPUs back
 MOST_TASKS = 4096  # sent to Ray at once; each takes some of the driver's memory
 
 
+@cache
+def _import_engine() -> None:
+    """On an actor: torch, transformers and all else that a model job needs."""
+    collector.pause()
+    try:
+        import_module("streambank.workers.engine.runner")
+    finally:
+        collector.resume()
+
+
 class _Worker:
     """The actor. It computes one job at a time, while the one before may still be writing."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], imports_first: bool) -> None:
         os.environ.update(environment)
         self.lane = ThreadPoolExecutor(1)
+        if imports_first:
+            _import_engine()
 
     def ready(self) -> ray.Outcome:
         return ray.Outcome(None, None, [])
@@ -39,6 +54,8 @@ class _Worker:
     def run(self, spec: ModelSpec, gpus: int, threads: int, stores: Sequence[ShardWriter], job: Any) -> Any:
         def compute() -> Any:
             _see(stores)
+            if isinstance(spec, ModelSpec):
+                _import_engine()
             runner = runner_of(spec, gpus, threads)
             with runner.evaluating():
                 return job(runner)
@@ -92,6 +109,7 @@ class _Actor:
     ready: Future[None]
     jobs: list[Future[Any]] = field(default_factory=list)
     used: float = field(default_factory=time.monotonic)
+    spec: ModelSpec | None = None  # of its last job, and so the model that it holds
 
     def touch(self, _: Future[Any]) -> None:
         self.used = time.monotonic()
@@ -149,11 +167,11 @@ class RayModel(_RayExecutor):
     """One actor per `gpus` GPUs, or per node if the cluster can have no GPUs. Actors pull jobs as they fall free.
 
     Actors that wait for room are what makes an autoscaler add GPU nodes. An actor without GPUs holds no CPUs, so that
-    analysis tasks can use them all, and its nodes are asked for apart from it.
+    analysis tasks can use them all, and its nodes are asked for apart from it. With no `spec`, it only starts actors.
     """
 
     def __init__(
-        self, spec: ModelSpec, jobs: int, workers: int | None, gpus: int | None, stores: Sequence[ShardWriter]
+        self, spec: ModelSpec | None, jobs: int, workers: int | None, gpus: int | None, stores: Sequence[ShardWriter]
     ) -> None:
         super().__init__(workers, stores)
         self.spec, self.jobs = spec, jobs
@@ -180,7 +198,7 @@ class RayModel(_RayExecutor):
             return ray.autoscaler_refuses_gpus()
         return bool(self.capacity.fitting({"CPU": 1}).keys() - {self.capacity.head})  # nothing says; it has CPU workers
 
-    def _resize(self, waiting: int) -> None:
+    def resize(self, waiting: int) -> None:
         """Replace lost actors, and ask for as many as there are jobs and the cluster has or may get room for."""
         for actor in pool.actors:
             if actor.ready.done() and (error := actor.ready.exception()):
@@ -226,7 +244,7 @@ class RayModel(_RayExecutor):
     def _start(self, node: str | None) -> None:
         # A label, where an affinity would let Ray put the actor elsewhere until it has heard of a new node.
         place: dict[str, Any] = {"label_selector": {"ray.io/node-id": node}} if node else {"num_gpus": self.gpus}
-        handle = ray.start(_Worker, self.environment, num_cpus=0, max_concurrency=2, **place)
+        handle = ray.start(_Worker, self.environment, self.spec is None, num_cpus=0, max_concurrency=2, **place)
         actor = _Actor(handle, ray.session(), self.gpus, node, ray.as_future(handle.ready.remote()))
         actor.ready.add_done_callback(actor.touch)
         pool.actors.append(actor)
@@ -242,10 +260,10 @@ class RayModel(_RayExecutor):
 
     def submit(self, job: Job, waiting: int) -> Future[Any] | None:
         with pool.lock:
-            self._resize(waiting)
+            self.resize(waiting)
             team = sorted(pool.actors, key=lambda actor: not actor.ready.done())[: self.workers]
             ready = [actor for actor in team if actor.ready.done() and not actor.lost]
-            actor = min(ready, key=lambda actor: actor.load, default=None)
+            actor = min(ready, key=lambda actor: (actor.load, actor.spec != self.spec), default=None)
             # A second job hides the gap between jobs, but the last few go to whoever is free first.
             if actor is None or actor.load >= (2 if waiting > len(team) else 1):
                 return None
@@ -254,7 +272,8 @@ class RayModel(_RayExecutor):
             )
             future = ray.as_future(call, self.warn)
             future.add_done_callback(actor.touch)
-            actor.jobs, actor.used = [*(each for each in actor.jobs if not each.done()), future], time.monotonic()
+            actor.jobs = [*(each for each in actor.jobs if not each.done()), future]
+            actor.used, actor.spec = time.monotonic(), self.spec
             return future
 
     def poll(self) -> None:
@@ -270,6 +289,12 @@ class RayModel(_RayExecutor):
         cut_short = {future for future in running if not future.done()}
         starting = self.gpus and ray.joined()  # a pending actor would make the autoscaler add a node
         pool.drop(lambda a: a.lost or bool(starting and not a.ready.done()) or bool(cut_short & set(a.jobs)))
+
+
+def start_actors(count: int) -> None:
+    """Fill the pool ahead of any job, with actors that import their libraries at once."""
+    with pool.lock:
+        RayModel(None, count, count, None, ()).resize(count)
 
 
 class RayTasks(_RayExecutor):
