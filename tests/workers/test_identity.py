@@ -48,6 +48,9 @@ CHANGES = {
     "a setting": lambda m: setattr(m.config, "rms_norm_eps", 1.0),
     "negated weights": lambda m: m.model.layers[1].mlp.down_proj.weight.data[:, 1::2].neg_(),
     "swapped blocks": lambda m: setattr(m.model, "layers", m.model.layers[::-1]),
+    "another block's MLP": lambda m: setattr(m.model.layers[2], "mlp", m.model.layers[0].mlp),
+    "a tied head": lambda m: setattr(m.lm_head, "weight", m.model.embed_tokens.weight),
+    "the embedding copied into the head": lambda m: m.lm_head.weight.data.copy_(m.model.embed_tokens.weight),
 }
 
 
@@ -61,6 +64,15 @@ def test_a_changed_model_neither_resumes_nor_repairs_its_checkpoints_store(model
     shutil.rmtree(tmp_path / "resid/c")
     with pytest.raises(sb.StreambankError, match="revision|other weights"):
         sb.verify(tmp_path, repair=True, model=loaded)
+
+
+def test_models_that_share_weights_in_different_ways_differ(model):
+    revisions = set()
+    for source in (0, 1):
+        loaded = load(model)
+        loaded.model.layers[2].mlp = loaded.model.layers[source].mlp
+        revisions.add(resolve(loaded).revision)
+    assert len(revisions) == 2
 
 
 def test_weights_have_one_identity_on_every_device(model):

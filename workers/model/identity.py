@@ -63,11 +63,12 @@ def _is_known(code: object) -> bool:
 def identify(model: "PreTrainedModel", name: str) -> Identity:
     """The checkpoint's revision, if the model has its weights, settings and modules; else a hash of its own."""
     weights = {key: _tensor_hash(parameter) for key, parameter in model.named_parameters()}
-    structure, buffers = _structure(model), _buffers(model)
-    if (folder := _checkpoint(model, name)) is not None:
+    structure, buffers, borrowed = _structure(model), _buffers(model), _borrowed_weights(model)
+    weights |= borrowed
+    if not borrowed and (folder := _checkpoint(model, name)) is not None:
         revision = commit_of(folder) or folder_revision(folder)
         saved = _saved(folder, revision, type(model), type(model.config), model.dtype)  # type: ignore[arg-type]
-        if saved and _has_structure(structure, saved.structure) and _has_weights(model, weights, saved.tensors):
+        if saved and _has_structure(structure, saved.structure) and _has_weights(model, weights, saved):
             gaps = {_buffer_gap(key, buffer, saved) for key, buffer in buffers.items()}
             if "changed" not in gaps:
                 return Identity(revision, "rounded buffers" if "rounded" in gaps else None)
@@ -78,6 +79,19 @@ def identify(model: "PreTrainedModel", name: str) -> Identity:
     ]
     held = {key: _tensor_hash(buffer) for key, buffer in buffers.items()}
     return Identity("content-" + digest([weights, held, adapters, structure]))
+
+
+def _borrowed_weights(model: "PreTrainedModel") -> dict[str, str]:
+    """The first name of each weight that the user has put in a second place, which `named_parameters` leaves out."""
+    declared = getattr(model, "all_tied_weights_keys", {})
+    first_names: dict[int, str] = {}
+    found = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        key = re.sub(r"\.(base_layer|original_module)\b", "", key)  # as it was before peft wrapped its module
+        first = first_names.setdefault(id(parameter), key)
+        if declared.get(key, key) != declared.get(first, first):
+            found[key] = first
+    return found
 
 
 def _structure(model: "PreTrainedModel") -> dict[str, dict[str, str]]:
@@ -121,6 +135,7 @@ class _Saved(NamedTuple):
     structure: dict[str, dict[str, str] | None]  # None for a module that a quantizer replaces
     tensors: set[tuple[str, str]]  # the end of each stored tensor's name, and its hash
     buffers: dict[str, Tensor]
+    outside_blocks: dict[str, set[str]]  # hashes by `_own_name`, since there the end of a name is only "weight"
 
 
 def _buffer_gap(key: str, buffer: Tensor, saved: _Saved) -> str | None:
@@ -134,17 +149,20 @@ def _buffer_gap(key: str, buffer: Tensor, saved: _Saved) -> str | None:
     return "rounded" if torch.equal(fresh.to(ours.dtype), ours) else "changed"  # as `model.to(dtype)` leaves it
 
 
-def _has_weights(model: "PreTrainedModel", hashes: Mapping[str, str], saved: set[tuple[str, str]]) -> bool:
+def _has_weights(model: "PreTrainedModel", hashes: Mapping[str, str], saved: _Saved) -> bool:
     from transformers.core_model_loading import revert_weight_conversion
 
+    for key, found in hashes.items():
+        if "." not in _suffix(key) and found not in saved.outside_blocks.get(_own_name(key), {found}):
+            return False
     # Loading fuses some tensors, such as a block's experts. They are taken apart again, a module at a time.
     unmatched: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, parameter in model.named_parameters():
-        if (_suffix(key), hashes[key]) not in saved:
+        if (_suffix(key), hashes[key]) not in saved.tensors:
             unmatched[key.rpartition(".")[0]][key] = parameter.detach()
     try:
         return all(
-            (_suffix(key), _tensor_hash(tensor)) in saved
+            (_suffix(key), _tensor_hash(tensor)) in saved.tensors
             for fused in unmatched.values()
             for key, tensor in revert_weight_conversion(model, fused).items()
         )
@@ -156,6 +174,11 @@ def _suffix(key: str) -> str:
     """Loading renames tensors by changing their prefixes, so only the last parts of their names are compared."""
     parts = key.split(".")
     return ".".join(parts[next((i for i, part in enumerate(parts) if part.isdecimal()), -1) :])
+
+
+def _own_name(key: str) -> str:
+    """A tensor's name with only its own module's before it, such as "lm_head.weight"."""
+    return ".".join(key.split(".")[-2:])
 
 
 def _checkpoint(model: "PreTrainedModel", name: str) -> Path | None:
@@ -190,13 +213,17 @@ def _saved(
     if getattr(config, "quantization_config", None):
         structure |= {name: None for name, module in fresh.named_modules() if isinstance(module, nn.Linear)}
     tensors = set()
+    outside_blocks: dict[str, set[str]] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             for key in list(file.keys()):
                 tensor = file.get_tensor(key)
                 forms = {tensor.dtype, dtype} if tensor.is_floating_point() else {tensor.dtype}  # some are never cast
-                tensors |= {(_suffix(key), _tensor_hash(tensor.to(form))) for form in forms}
-    return _Saved(structure, tensors, dict(fresh.named_buffers()))
+                hashes = {_tensor_hash(tensor.to(form)) for form in forms}
+                tensors |= {(_suffix(key), each) for each in hashes}
+                if "." not in _suffix(key):
+                    outside_blocks.setdefault(_own_name(key), set()).update(hashes)
+    return _Saved(structure, tensors, dict(fresh.named_buffers()), outside_blocks)
 
 
 def _tensor_hash(tensor: Tensor) -> str:
