@@ -65,9 +65,12 @@ def prepare(folder):
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while True:
+        began = time.thread_time()
+        if condition():
+            return
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(max(0.005, time.thread_time() - began))  # a look at every process must not take a whole core
 
 
 @contextlib.contextmanager

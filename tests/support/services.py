@@ -15,6 +15,8 @@ import psutil
 from streambank.workers.executors.ray_session import loopback_environment
 
 NODE = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 100 << 20}
+# Ray's workers otherwise give way to every other test's process; and no test reads its metrics.
+LEAN_RAY = {"RAY_worker_niceness": "0", "RAY_enable_metrics_collection": "0"}
 
 
 class FlakyS3:
@@ -90,7 +92,7 @@ def _head(options, environment):
 
     with tempfile.TemporaryDirectory() as home:
         path = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
-        with mock.patch.dict(os.environ, loopback_environment(home) | path | environment):
+        with mock.patch.dict(os.environ, loopback_environment(home) | LEAN_RAY | path | environment):
             import ray
             from ray.cluster_utils import Cluster
 

@@ -7,19 +7,20 @@ nothing here touches a user's program.
 
 import gc
 
-_is_paused = False
+_usual_threshold = 0  # during a pause
 
 
 def pause() -> None:
-    global _is_paused
-    _is_paused = True
-    gc.disable()
+    """Not by `gc.disable`: if dask is imported while the collector is off, it later turns it off for good."""
+    global _usual_threshold
+    _usual_threshold = _usual_threshold or gc.get_threshold()[0]
+    gc.set_threshold(0)
 
 
 def resume() -> None:
     """End a pause, if there is one. What exists now is never searched again, so no model may be loaded yet."""
-    global _is_paused
-    if _is_paused:
-        _is_paused = False
+    global _usual_threshold
+    if _usual_threshold:
         gc.freeze()
-        gc.enable()
+        gc.set_threshold(_usual_threshold)
+        _usual_threshold = 0

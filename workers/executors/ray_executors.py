@@ -11,12 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import threadpool_limits
 
 from streambank.errors import StreambankError
-from streambank.store.store import ShardWriter
 from streambank.workers.executors import collector
 from streambank.workers.executors import ray_session as ray
 from streambank.workers.executors.capacity import LOOK_SECONDS, REMIND_SECONDS, Capacity, Watch
@@ -24,6 +23,10 @@ from streambank.workers.executors.local_model import runner_of
 from streambank.workers.executors.scheduler import Executor, Job, WorkerLost, settle
 from streambank.workers.model.spec import ModelSpec
 
+if TYPE_CHECKING:  # it brings xarray, which a worker imports only once it needs to
+    from streambank.store.store import ShardWriter
+
+Stores = Sequence["ShardWriter"]
 log = logging.getLogger("streambank")
 IDLE_SECONDS = 120.0  # after which a shared cluster gets a worker's GPUs back
 MOST_TASKS = 4096  # sent to Ray at once; each takes some of the driver's memory
@@ -34,7 +37,8 @@ def _import_engine() -> None:
     """On an actor: torch, transformers and all else that a model job needs."""
     collector.pause()
     try:
-        import_module("streambank.workers.engine.runner")
+        for name in ("engine.runner", "jobs.results"):
+            import_module(f"streambank.workers.{name}")
     finally:
         collector.resume()
 
@@ -51,7 +55,7 @@ class _Worker:
     def ready(self) -> ray.Outcome:
         return ray.Outcome(None, None, [])
 
-    def run(self, spec: ModelSpec, gpus: int, threads: int, stores: Sequence[ShardWriter], job: Any) -> Any:
+    def run(self, spec: ModelSpec, gpus: int, threads: int, stores: Stores, job: Any) -> Any:
         def compute() -> Any:
             _see(stores)
             if isinstance(spec, ModelSpec):
@@ -63,7 +67,7 @@ class _Worker:
         return ray.caught(lambda: settle(self.lane.submit(compute).result()))
 
 
-def _task(environment: dict[str, str], threads: int, stores: Sequence[ShardWriter], job: Callable[[], Any]) -> Any:
+def _task(environment: dict[str, str], threads: int, stores: Stores, job: Callable[[], Any]) -> Any:
     def compute() -> Any:
         _see(stores)  # its node may have joined since `require_shared`
         return job()
@@ -73,12 +77,12 @@ def _task(environment: dict[str, str], threads: int, stores: Sequence[ShardWrite
         return ray.caught(compute)
 
 
-def _see(stores: Sequence[ShardWriter]) -> None:
+def _see(stores: Stores) -> None:
     for store in stores:
         store.require_visible()
 
 
-def require_shared(stores: Sequence[ShardWriter]) -> None:
+def require_shared(stores: Stores) -> None:
     """Have each node look for the stores, before any of them starts work."""
     if stores and not ray.is_private():
         nodes = [node for node, resources in ray.nodes().items() if resources.get("CPU") or resources.get("GPU")]
@@ -88,7 +92,7 @@ def require_shared(stores: Sequence[ShardWriter]) -> None:
 
 
 class _RayExecutor(Executor):
-    def __init__(self, workers: int | None, stores: Sequence[ShardWriter]) -> None:
+    def __init__(self, workers: int | None, stores: Stores) -> None:
         self.workers, self.stores = workers, stores
         self.capacity, self.environment = Capacity(), ray.worker_environment()
         self.warned: set[str] = set()
@@ -171,7 +175,7 @@ class RayModel(_RayExecutor):
     """
 
     def __init__(
-        self, spec: ModelSpec | None, jobs: int, workers: int | None, gpus: int | None, stores: Sequence[ShardWriter]
+        self, spec: ModelSpec | None, jobs: int, workers: int | None, gpus: int | None, stores: Stores
     ) -> None:
         super().__init__(workers, stores)
         self.spec, self.jobs = spec, jobs
@@ -300,7 +304,7 @@ def start_actors(count: int) -> None:
 class RayTasks(_RayExecutor):
     """One task per job, each holding its memory. Tasks that wait are what makes an autoscaler add nodes."""
 
-    def __init__(self, jobs: Sequence[Job], workers: int | None, gpus: bool, stores: Sequence[ShardWriter]) -> None:
+    def __init__(self, jobs: Sequence[Job], workers: int | None, gpus: bool, stores: Stores) -> None:
         super().__init__(workers, stores)
         self.gpus, self.jobs = int(gpus), len(jobs)
         self.request = {"CPU": 1.0, "memory": float(max(job.memory for job in jobs)), **({"GPU": 1.0} if gpus else {})}

@@ -77,6 +77,16 @@ def test_two_nodes_give_the_one_process_result(harness, name, where, tmp_path):
     assert Store(out).plan.jobs == Store(harness.folder / name).plan.jobs
 
 
+def test_damage_on_s3(harness):
+    files = Store("s3://bucket/extract").files
+    files.write("resid/c/1/0/0/0", [b"short"], replace=True)
+    files.delete("tokens/embed/c/0/0")
+    for group in (False, True):
+        with pytest.raises(sb.DamagedStoreError):
+            sb.open(files.url, tokens=group).load()
+    assert len(sb.verify(files.url, repair=True, workers=1)) == 2 and not sb.verify(files.url)
+
+
 def test_changed_datasets_give_the_same_on_ray(harness, ds):
     changed = changed_datasets(ds)
     for data, expected in zip(changed, harness.in_process[0]):
@@ -199,7 +209,7 @@ def test_a_submitted_study_finishes_on_s3(harness, tmp_path):
     (tmp_path / "study.yaml").write_text(
         yaml.safe_dump(study | {"probes": {"size": {"target": "size", "layers": [3]}}})
     )
-    (tmp_path / "bad.yaml").write_text(yaml.safe_dump(study | {"probes": {"size": {"target": "nothing"}}}))
+    (tmp_path / "bad.yaml").write_text(yaml.safe_dump(study | {"template": "{nothing}"}))
     address = f"http://{harness.cluster.webui_url}"
     jobs = [service.submit(tmp_path / name, address) for name in ("study.yaml", "bad.yaml")]
     (tmp_path / "rows.jsonl").unlink()
@@ -211,18 +221,8 @@ def test_a_submitted_study_finishes_on_s3(harness, tmp_path):
     )
     good, bad = (service.status(job, address)[0] for job in jobs)
     assert good["status"] == "SUCCEEDED", good["log"]
-    assert bad["status"] == "FAILED" and "no per-trial column 'nothing'" in bad["log"]
+    assert bad["status"] == "FAILED" and "no column 'nothing'" in bad["log"]
     assert sb.open("s3://bucket/study/probe-size.zarr").score.notnull().all()
-
-
-def test_damage_on_s3(harness):
-    files = Store("s3://bucket/extract").files
-    files.write("resid/c/1/0/0/0", [b"short"], replace=True)
-    files.delete("tokens/embed/c/0/0")
-    for group in (False, True):
-        with pytest.raises(sb.DamagedStoreError):
-            sb.open(files.url, tokens=group).load()
-    assert len(sb.verify(files.url, repair=True, workers=1)) == 2 and not sb.verify(files.url)
 
 
 def test_cluster_yaml(monkeypatch):

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 import shutil
 import subprocess
@@ -9,18 +10,25 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import services
 import tiny
 
 import streambank as sb
 
 DRIVER = """
 import os, sys
-import tiny, streambank as sb
+from streambank.workers.executors import collector, ray_executors
 from streambank.workers.executors.placement import Placement
 from streambank.workers.executors.scheduler import Job
+collector.pause()
 before = dict(os.environ)
+Placement(2).start_early()
+early = list(ray_executors.pool.actors)
+assert len(early) == 2 and "torch" not in sys.modules
+import tiny, streambank as sb
 prompt = {"template": tiny.TEMPLATE, "positions": tiny.POSITIONS}
 sb.extract(sys.argv[1], tiny.make_rows(200), **prompt, out=sys.argv[2], workers=2)
+assert ray_executors.pool.actors == early
 same_home = lambda _, home: print(home == before["HOME"] == os.environ["HOME"])
 Placement(2).run([Job(lambda: os.environ["HOME"])], "", "", same_home)
 print(os.getpid(), flush=True)
@@ -37,9 +45,9 @@ def test_it_gives_the_same_store_stays_on_loopback_and_dies_with_its_driver(mode
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto", "-o", tmp_path / "trace"]
     traced = shutil.which("strace") and not subprocess.run([*trace, "true"], capture_output=True).returncode
     command = [*(trace if traced else []), sys.executable, "-c", DRIVER, model, tmp_path / "out"]
-    with subprocess.Popen(
-        command, cwd=Path(tiny.__file__).parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as process:
+    environment = os.environ | services.LEAN_RAY | {"PYTHONPATH": str(Path(sb.__file__).parents[1])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=Path(tiny.__file__).parent, env=environment, **pipes) as process:
         assert process.stdout.readline() == "True\n"
         driver = psutil.Process(int(process.stdout.readline()))
         family, sockets = driver.children(recursive=True), []
