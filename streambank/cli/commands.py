@@ -297,11 +297,8 @@ def submit(
     from streambank.studies import submit as service
 
     job = service.submit(file, address)
-    show(
-        {"job": job},
-        as_json,
-        f"{job}\nFollow it with: streambank status {job}" + f" --address {address}" * bool(address),
-    )
+    flag = f" --address {address}" if address else ""
+    show({"job": job}, as_json, f"{job}\nFollow it with: streambank status {job}{flag}")
 
 
 @app.command()
@@ -351,9 +348,13 @@ def verify(
     damaged = verification.verify(store, repair=repair, model=model, trust_remote_code=trust_remote_code, **placement)
     finished = describe.progress(Store(store))["finished"]
     lines = [f"{'repaired' if repair else 'damaged or missing'}: {name}" for name in damaged] or ["No damage."]
-    lines += ["The store is unfinished."] * (not finished) + ["Fix this with --repair."] * bool(damaged and not repair)
+    is_damaged = bool(damaged) and not repair
+    if not finished:
+        lines.append("The store is unfinished.")
+    if is_damaged:
+        lines.append("Fix this with --repair.")
     show({"damaged": damaged, "repaired": repair and bool(damaged), "finished": finished}, as_json, "\n".join(lines))
-    raise typer.Exit(int(not finished or bool(damaged and not repair)))
+    raise typer.Exit(int(is_damaged or not finished))
 
 
 def run_command() -> None:

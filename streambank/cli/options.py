@@ -58,16 +58,24 @@ def split(values: str | list[str] | None) -> list[str]:
 
 
 def parse_positions(values: list[str] | None) -> dict[str, str]:
-    return {each.partition("=")[0]: each.rpartition("=")[2] for each in split(values)}
+    found: dict[str, str] = {}
+    for each in split(values):
+        label, expression = each.partition("=")[0].strip(), each.rpartition("=")[2].strip()
+        if found.setdefault(label, expression) != expression:
+            raise StreambankError(f"Two positions have the label {label!r}. Give each its own.")
+    return found
 
 
 def parse_layers(text: str | None) -> list[int | str] | None:
     found: list[int | str] = []
     for part in split(text):
-        span = re.fullmatch(r"(\d+)-(\d+)", part)
-        found += (
-            range(int(span[1]), int(span[2]) + 1) if span else [int(part) if re.fullmatch(r"-?\d+", part) else part]
-        )
+        if span := re.fullmatch(r"(\d+)-(\d+)", part):
+            first, last = int(span[1]), int(span[2])
+            if first > last:
+                raise StreambankError(f"The layers {part} run backwards. Write {last}-{first}.")
+            found += range(first, last + 1)
+        else:
+            found.append(int(part) if re.fullmatch(r"-?\d+", part) else part)
     return None if text is None else found
 
 

@@ -33,7 +33,9 @@ def _plain(key: str, value: Any) -> str:
         return size_text(value)
     if isinstance(value, list) and not any(isinstance(each, dict) for each in value):
         return ", ".join(map(str, value))
-    return f"{value:,}" if type(value) is int else repr(value) if "\n" in str(value) else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    return repr(value) if "\n" in str(value) else str(value)
 
 
 def token_table(tokens: list[dict[str, Any]], lacking: dict[str, str]) -> str:

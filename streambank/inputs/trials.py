@@ -12,10 +12,7 @@ from streambank.inputs.prompts import Prompting
 from streambank.inputs.rows import Rows
 from streambank.inputs.tokenizer import Tokenizer
 from streambank.models import model_attrs, open_model
-from streambank.options import (
-    TrialOptions,
-    takes_options,
-)
+from streambank.options import TrialOptions, takes_options
 from streambank.workers.model.spec import ModelSpec
 
 

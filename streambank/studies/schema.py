@@ -181,12 +181,14 @@ class StudyFile(Prompts):
         return Prompting(self.model_dump()).columns
 
     @model_validator(mode="after")
-    def _one(self) -> "StudyFile":
+    def _one(self) -> Self:
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}
         if self.confidence and given & {"extract", "selections", "probes", "sweeps", *PromptOptions.__annotations__}:
             raise ValueError("the confidence study makes its own prompts, extraction, selections, probes and sweeps")
         if len(given & {"template", "messages", "confidence"}) != 1:
             raise ValueError("give exactly one of template, messages, confidence")
+        if "bos" in given and self.extract.bos not in (None, self.model_dump()["bos"]):
+            raise ValueError("`bos` differs from that of `extract`; give only one")
         return self
 
 

@@ -104,8 +104,12 @@ def select_sites(data: xr.Dataset, layers: Sequence[int | str] | None, positions
         raise StreambankError(f"This is a {data.attrs['kind']} result. Give a store of activations.")
     layers = layers and [layer_label(each, data.attrs["n_layers"]) for each in layers]
     for dim, labels in (("layer", layers), ("position", positions)):
+        if labels is None:
+            continue
+        if not labels:
+            raise StreambankError(f"`{dim}s` is empty. Name at least one, or leave it out for all.")
         stored = data[dim].values.tolist()
-        if unknown := [label for label in labels or () if label not in stored]:
+        if unknown := [label for label in labels if label not in stored]:
             raise StreambankError(f"The store has no {dim} {listing(unknown)}. It has: {listing(stored, 100)}.")
-        data = data.isel({dim: [stored.index(label) for label in dict.fromkeys(labels)]}) if labels else data
+        data = data.isel({dim: [stored.index(label) for label in dict.fromkeys(labels)]})
     return data

@@ -13,7 +13,7 @@ from typing import Any
 from streambank.errors import StreambankError
 
 JOB_ID = r"streambank-[0-9a-f]{8}"
-MOST_UPLOAD_BYTES = 90 << 20
+MOST_UPLOAD_BYTES = 90 << 20  # Ray takes a working folder of up to 100 MiB over HTTP
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ import yaml
 from commands import invoke
 
 import streambank as sb
+from streambank.studies.outputs import Outputs
+from streambank.workers.executors.placement import Placement
 
 
 @pytest.fixture
@@ -58,6 +60,8 @@ def test_the_main_job(call, model, tmp_path, monkeypatch):
     assert "auroc" in call(
         "probe", "acts", "--target", "size", "--target", "label", "--covariate", "n_tokens", "-p", "PANL"
     )
+    assert "Write 0-1" in call("probe", "acts", "--target", "size", "--layers", "3,1-0", code=2)
+    assert "label 'end'" in call("tokens", *prompt, "-p", "end=PANL", code=2)
     shutil.rmtree("acts/resid/c/0")
     assert "resid/c/0" in call("verify", "acts", code=1) and "repaired" in call("verify", "acts", "--repair")
     assert call("verify", "acts") == "No damage.\n"
@@ -122,8 +126,14 @@ def test_a_study_file(call, model, tmp_path, monkeypatch):
 
     assert "probes.size.fold: unknown key" in run(probes={"size": {"target": "size", "fold": 3}}, code=2)
     assert "no layer 9" in run(sweeps={"late": study["sweeps"]["cut"] | {"layers": [9]}}, code=2)
+    assert "`layers` is empty" in run(probes={"size": {"target": "size", "layers": []}}, code=2)
+    assert "`bos` differs" in run(bos=True, extract={"bos": False}, code=2)
+    assert "workers is 0" in run("--workers", "0", code=2)
+    early_starts = []
+    monkeypatch.setattr(Placement, "start_early", lambda placement: early_starts.append(placement))
     assert run("--dry-run", "--json")["sweep-steer"]["passes"] == 32 and not (tmp_path / "out").exists()
     made = run("--json")
+    assert len(list(tmp_path.glob("out/*.png"))) == 6
     data, found = sb.open(made["activations"]), sb.open(made["sweep-means"])
     high = data.sel(trial=data.label == 1).sortby("size").isel(trial=slice(-5, None))
     expected = sb.sweep(
@@ -131,15 +141,23 @@ def test_a_study_file(call, model, tmp_path, monkeypatch):
     )
     assert float(abs(found.logits - expected.logits).max()) < 1e-4 and not found.overlap.any()
     monkeypatch.setattr("streambank.workers.engine.runner.runner_for", None)
-    assert run("--json") == made and len(list(tmp_path.glob("out/*.png"))) == 6
+    monkeypatch.setattr(sb, "plot", lambda _: None)  # drawing would take most of the time
+    monkeypatch.setattr(Outputs, "figure", lambda *_: None)
+    assert run("--json") == made
+    assert len(early_starts) == 1  # neither for the dry run, nor for the finished study
 
 
-def test_light_imports_and_clean_logs(store):
+def test_light_imports_clean_logs_and_a_collector_that_runs_again(store):
     code = f"""
-import sys, streambank as sb, streambank.cli.commands
+import contextlib, gc, io, sys, streambank.cli.commands
 assert not {{"xarray", "numpy"}} & set(sys.modules)
-sb.probe(sb.open({str(store)!r}).isel(layer=0), "size")
+usual = gc.get_threshold()
+sys.argv = ["streambank", "probe", {str(store)!r}, "--target", "size", "--layers", "0"]
+with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()) as result:
+    streambank.cli.main()
+assert "PANL" in result.getvalue() and "cells" not in result.getvalue()
 assert not {{"torch", "ray", "transformers"}} & set(sys.modules)
+assert gc.isenabled() and gc.get_threshold() == usual
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     assert not done.stdout and done.stderr.startswith(b"probe: 5 of 5 cells") and b"\r" not in done.stderr
