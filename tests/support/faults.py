@@ -66,11 +66,11 @@ def prepare(folder):
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while True:
-        began = time.thread_time()
+        began = time.monotonic()
         if condition():
             return
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(max(0.005, time.thread_time() - began))  # a look at every process must not take a whole core
+        time.sleep(max(0.005, time.monotonic() - began))  # listing processes or a bucket must not take a whole core
 
 
 @contextlib.contextmanager
