@@ -3,17 +3,24 @@
 Without a GPU it runs at a tiny size, which only shows that it works.
 """
 
+import gc
 import logging
+import sys
+import time
+import traceback
+from functools import cache
 
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-import streambank as sb
-
-from . import extraction, peers, sweeps
+from . import extraction, inside, peers, sweeps
 from .common import Peers, Row, questions, tables, timed
 
+SECONDS = 570  # of ten minutes, less Python's start
+# All parts put 1.1 million tokens through a model, in 1,200 passes. At 400 TFLOP/s and 0.7 ms of launches a layer, that
+# is 190 s at 27B and 60 s at 7B. The float32 checks, hashing the weights and writing stores should add 200 s.
+LONGEST_PART = 90  # seconds, for steering at 27B. A part starts only if this is left, or as much as any so far took
 SHAPES = {
     "Qwen 2.5 7B": (
         hf.Qwen2Config,
@@ -75,58 +82,99 @@ def matrix_rate(device, size):
     return 20 * 2 * size**3 / timed(lambda: ([(a @ a).shape for _ in range(20)], peers.clock()), 3)[0]
 
 
-def measure(label, model, dtype, rows, words, trials, rate=None):
-    here, batches = Peers(None), (max(trials // 2, 1), trials)
-    bench = extraction.Bench(label, model, dtype, here, words, (4 * trials, 8 * trials))
-    yield from bench.main(rows[: 16 * trials])
-    yield from bench.shared_prefix(rows[: 16 * trials], rows[-30:])
-    bench = sweeps.Bench(label, model, dtype, here, rows[:trials], words, batches)
-    yield from bench.steering()
-    if rate:
-        yield Row(
-            "Share of the matrix rate",
-            label,
-            f"{bench.flops / 1e12:.3g} TFLOP/s",
-            f"{rate / 1e12:.3g} TFLOP/s",
-            100 * bench.flops / rate,
-            "%",
-        )
-    yield from bench.other_edits()
-    yield from bench.edited_generation()
-    yield from bench.generation(rows[: 8 * trials])
+def parts(label, model, dtype, rows, words, trials, rate=None):
+    """Each part by name, as a function that checks its outputs and gives its rows."""
+    here = Peers(None)
+    stored = extraction.Bench(label, model, dtype, here, words, (4 * trials, 8 * trials))
+    inner = inside.Bench(label, model, dtype, words, trials)
+    swept = cache(lambda: sweeps.Bench(label, model, dtype, here, rows[:trials], words, (max(trials // 2, 1), trials)))
+
+    def steering():
+        yield from swept().steering()
+        if rate:
+            ours, best = (f"{each / 1e12:.3g} TFLOP/s" for each in (swept().flops, rate))
+            yield Row("Share of the matrix rate", label, ours, best, 100 * swept().flops / rate, "%")
+
+    return {
+        "extraction": lambda: stored.main(rows[: 16 * trials]),
+        "steering": steering,
+        "sites": lambda: inner.sites(rows[: 16 * trials]),
+        "head sweep": lambda: inner.head_sweep(rows[:trials]),
+        "estimates": lambda: inner.estimates(rows[: max(trials // 4, 2)]),
+        "sampling": lambda: inner.sampling(rows[:trials]),
+        "shared prefix": lambda: stored.shared_prefix(rows[: 16 * trials], rows[-30:]),
+        "other edits": lambda: swept().other_edits(),
+        "edited generation": lambda: swept().edited_generation(),
+        "generation": lambda: swept().generation(rows[: 8 * trials]),
+    }
+
+
+class Schedule:
+    """Runs parts while there is time. One that fails does not cost the others their turn on the card."""
+
+    def __init__(self, seconds):
+        self.end, self.longest = time.monotonic() + seconds, LONGEST_PART
+        self.dropped, self.failed = [], []
+
+    def has_time(self, name):
+        if is_late := time.monotonic() + self.longest > self.end:
+            self.dropped.append(name)
+        return not is_late
+
+    def run(self, label, named):
+        rows = []
+        for name, part in named.items():
+            if not self.has_time(f"{label}: {name}"):
+                continue
+            start, outcome = time.monotonic(), "checked"
+            try:
+                rows += part()
+            except Exception:
+                traceback.print_exc()
+                self.failed.append(f"{label}: {name}")
+                outcome = "FAILED"
+            seconds = time.monotonic() - start
+            self.longest = max(self.longest, seconds)
+            print(f"{label}: {name} {outcome}, in {seconds:.1f} s.", flush=True)
+            release()
+        return rows
+
+
+def release():
+    peers.load.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def main():
     logging.getLogger("streambank").addFilter(lambda record: "plain full passes" in record.getMessage())
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    rows, found = questions(None, 256), []
-    words, rate = make_tokenizer(rows), matrix_rate(device, 8192 if device == "cuda" else 256)
+    schedule, on_gpu = Schedule(SECONDS), torch.cuda.is_available()
+    device, rows, found = "cuda" if on_gpu else "cpu", questions(None, 256), []
+    words, rate = make_tokenizer(rows), matrix_rate(device, 8192 if on_gpu else 256)
     torch.manual_seed(0)
+
+    def run(label, config, shape, dtype, trials):
+        release()
+        if not schedule.has_time(label):
+            return []
+        return schedule.run(label, parts(label, build(config, shape, dtype, device), dtype, rows, words, trials, rate))
+
+    # Equality comes first, to 1e-3: the real width in float32, at a depth that any card holds.
     for name, (config, shape) in SHAPES.items():
-        # Equality, to 1e-3: the real width in float32, at a depth that any card holds.
-        small = shape | ({"num_hidden_layers": 6} if device == "cuda" else TINY)
-        list(measure(name, build(config, small, "float32", device), "float32", rows, words, 2))
-        print(f"{name}: every job equals plain hooks in float32 on {device}.", flush=True)
-        peers.load.cache_clear()
-        if device == "cuda":
-            torch.cuda.empty_cache()
-            if name.startswith("Gemma") and torch.cuda.mem_get_info()[0] < 70e9:
-                print(f"{name} needs a card of 80 GB; its speed is not measured.")
-                continue
-        model = build(config, shape if device == "cuda" else small, "bfloat16", device)
-        found += measure(
-            f"{name} shape" if device == "cuda" else f"tiny {name}",
-            model,
-            "bfloat16",
-            rows,
-            words,
-            16 if device == "cuda" else 2,
-            rate,
-        )
-        del model
-        peers.load.cache_clear()
-        sb.release()
-    print(f"\nOn {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU, at a tiny size'}:\n\n{tables(found)}")
+        run(f"{name} in float32", config, shape | ({"num_hidden_layers": 6} if on_gpu else TINY), "float32", 2)
+    for name, (config, shape) in SHAPES.items():
+        release()
+        if not on_gpu:
+            found += run(f"tiny {name}", config, shape | TINY, "bfloat16", 2)
+        elif name.startswith("Gemma") and torch.cuda.mem_get_info()[0] < 70e9:
+            print(f"{name} needs a card of 80 GB; its speed is not measured.")
+        else:
+            found += run(f"{name} shape", config, shape, "bfloat16", 16)
+    print(f"\nOn {torch.cuda.get_device_name() if on_gpu else 'the CPU, at a tiny size'}:\n\n{tables(found)}")
+    if schedule.dropped:
+        print(f"Not run, for lack of time: {'; '.join(schedule.dropped)}.")
+    if schedule.failed:
+        sys.exit(f"Failed: {'; '.join(schedule.failed)}.")
 
 
 if __name__ == "__main__":

@@ -48,9 +48,7 @@ def every_job(model, out, knockout):
     return [np.asarray(each) for each in (data.resid, sb.tokens(data), *(named[site] for site in sites), *found)]
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("qwen2", 1), ("gemma3", 1), ("gemma3", 2), ("gemma2", 2), ("gpt-neox", 2), ("bloom", 1)]
-)
+@pytest.mark.parametrize(("name", "count"), [("qwen2", 1), ("gemma3", 2), ("gemma2", 2), ("gpt-neox", 2), ("bloom", 1)])
 def test_model_jobs(models, tmp_path, name, count):
     model, fast = hf.AutoModelForCausalLM.from_pretrained(models(name)), name not in tiny.PLAIN
     expected = every_job(model, tmp_path / "cpu", fast)
@@ -59,6 +57,26 @@ def test_model_jobs(models, tmp_path, name, count):
         runner = runner_of(resolve(model))
         assert runner.device.type == "cuda" and (runner.packed is not None) == fast
         for found, wanted in zip(every_job(model, tmp_path / "gpu", fast), expected):
+            np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
+def test_gradients_cross_cards(model):
+    """A subspace's are packed, and a knockout's are padded."""
+    loaded, trials = (
+        hf.AutoModelForCausalLM.from_pretrained(model),
+        sb.tokenize(model, tiny.make_rows(16), template=tiny.TEMPLATE),
+    )
+    options = {"readout": tiny.CHOICES, "model": loaded}
+
+    def jobs():
+        fit = {"donors": np.arange(16) ^ 1, "layer": 0, "position": "CC", "steps": 2, "shuffles": 0}
+        cut = sb.sweep(trials.isel(trial=[0, 1]), sb.Knockout("CC", "answer"), method="gradient", steps=1, **options)
+        return sb.fit_subspace(trials, trials, **fit, **options).values, cut.logits.values
+
+    expected = jobs()
+    with fake_gpu.cards():
+        fake_gpu.place(loaded, ref.blocks(loaded), 2)
+        for found, wanted in zip(jobs(), expected):
             np.testing.assert_allclose(found, wanted, atol=1e-3)
 
 

@@ -1,13 +1,19 @@
-"""How runs are put together into passes and attention calls on a stand-in GPU."""
+"""On a stand-in GPU: how runs are put together into passes and attention calls, and the benchmark's own checks."""
+
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import reference as ref
 import tiny
+import torch
 import transformers as hf
 
 import streambank as sb
-from benchmarks import fake_gpu
+from benchmarks import fake_gpu, gpu, inside
+from benchmarks.common import questions
 from streambank.workers.engine import attention, budget
+from streambank.workers.jobs.sampling import Sampling
 
 VECTOR = np.linspace(-1, 1, 32)
 
@@ -43,3 +49,32 @@ def test_masks_keep_within_their_share_of_a_card(model, monkeypatch):
     row, grid = {"question": "red river " * 150, "answer": "red"}, {"layers": [0], "positions": ["tokens[100]"]}
     sweep_on_a_card(model, row, sb.Steer(VECTOR, range(1, 7)), free, **grid)
     assert 400_000 < max(sizes) <= budget.MASK_SHARE * budget.GPU_SHARE * free
+
+
+def test_the_benchmark_checks_sites_gradients_and_samples_on_a_card(monkeypatch):
+    torch.manual_seed(0)
+    rows, (config, shape) = questions(None, 8), gpu.SHAPES["Qwen 2.5 7B"]
+    model = gpu.build(config, shape | gpu.TINY | {"num_hidden_layers": 2, "initializer_range": 0.2}, "float32", "cpu")
+    bench = inside.Bench("tiny", model, "float32", gpu.make_tokenizer(rows), 2)
+    with fake_gpu.cards():
+        fake_gpu.place(model, ref.blocks(model), 1)
+        for part in (bench.sites, bench.head_sweep, bench.estimates, bench.sampling):
+            assert next(part(rows[:2])).value > 0
+        draw = Sampling.draw
+        monkeypatch.setattr(Sampling, "draw", lambda _, *given: draw(Sampling(0.4, 0.9, 0), *given))
+        with pytest.raises(AssertionError, match="standard errors"):
+            next(bench.sampling(rows[:2]))
+
+
+def test_the_benchmark_goes_on_after_a_failure_and_drops_what_it_has_no_time_for(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(gpu, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(gpu, "release", lambda: None)
+
+    def slow():
+        clock[0] += 200
+        return ["row"]
+
+    schedule = gpu.Schedule(570)
+    assert schedule.run("m", {"a": lambda: 1 / 0, "b": slow, "c": slow, "d": slow}) == ["row", "row"]
+    assert schedule.failed == ["m: a"] and schedule.dropped == ["m: d"]

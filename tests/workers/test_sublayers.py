@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers as hf
 
 import streambank as sb
 from streambank.workers.engine.plain import PlainEngine
@@ -38,3 +39,22 @@ def test_each_site_is_read_or_refused(models, kind):
                     wanted = [each.unflatten(1, (shape["head"], -1)) for each in wanted]
                     wanted = [torch.nn.functional.pad(each, (0, 12 - each.shape[2])).flatten(1) for each in wanted]
                 torch.testing.assert_close(values, torch.cat(wanted), atol=2e-4, rtol=1e-4)
+
+
+def test_an_mlp_as_wide_as_the_stream_has_neurons(tmp_path):
+    spec = resolve(tiny.save_model(tmp_path, "llama", intermediate_size=32), "float32")
+    assert spec.shape(Part.NEURONS, [0]) == {"neuron": 32}
+
+
+@pytest.mark.parametrize(("site", "width"), [("queries", 12), ("keys", 12), ("values", 8)])
+@torch.no_grad()
+def test_a_head_may_have_wider_queries_and_keys_than_values(tmp_path, monkeypatch, site, width):
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
+    shape = tiny.SHAPE | latent | {"num_key_value_heads": 4, "first_k_dense_replace": 4}
+    monkeypatch.setitem(tiny.CONFIGS, "deepseek", (hf.DeepseekV3Config, shape))
+    name = tiny.save_model(tmp_path, "deepseek")
+    trials = sb.tokenize(name, ["red river stone"])
+    options = {"layers": [1], "positions": ["tokens"], "readout": tiny.CHOICES, "dtype": "float32"}
+    result = sb.sweep(trials, sb.Replace(0), site=site, heads=[1], **options)
+    logits, _ = inside.run(name, trials.token_id.values[0], {(site, 1): lambda x: x[:, width : 2 * width].zero_()})
+    np.testing.assert_allclose(result.logits.squeeze(), logits[result.choice_token.values[0]], atol=1e-4)

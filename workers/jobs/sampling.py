@@ -33,9 +33,8 @@ class Sampling:
 
         scores = self._within_nucleus(rows.values / self.temperature)
         side = math.isqrt(scores.shape[1] - 1) + 1
-        blocks = torch.nn.functional.pad(scores, (0, side * side - scores.shape[1]), value=-math.inf).view(
-            -1, side, side
-        )
+        padded = torch.nn.functional.pad(scores, (0, side * side - scores.shape[1]), value=-math.inf)
+        blocks = padded.view(-1, side, side)
         draws = [np.random.default_rng([self.seed, *trial.key, step]).gumbel(size=(2, side)) for trial in rows.trials]
         noise = upload(np.array(draws, np.float32), scores.device)
         block = (blocks.logsumexp(2) + noise[:, 0]).argmax(1)

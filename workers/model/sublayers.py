@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 Visit = Callable[[Site, Tensor], Tensor]  # is given a site's (row, width) values, and gives those to go on with
 SUM_STEPS = 8  # of the dtype, by which a block's parts may miss its output: two additions round by at most one
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
+_READERS = (
+    "q",
+    "k",
+    "v",
+    "gate_proj",
+    "up_proj",
+)  # begin the names of layers whose output may be as wide as the stream
 _adds_up: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -60,8 +67,7 @@ def last_projection(sublayer: nn.Module | None, hidden: int) -> nn.Module | None
     """The one linear layer by which a sublayer writes to the stream. A mixture of experts has none."""
     if sublayer is None or any(weight.ndim > 2 for weight in sublayer.parameters()):
         return None
-    # Queries, keys and values may be as wide as the stream too.
-    found = [each for name, each, sizes in _linears(sublayer) if sizes[1] == hidden and name[0] not in "qkv"]
+    found = [each for name, each, sizes in _linears(sublayer) if sizes[1] == hidden and not name.startswith(_READERS)]
     return found[0] if len(found) == 1 else None
 
 
@@ -106,9 +112,12 @@ def site_shape(model: "PreTrainedModel", blocks: nn.ModuleList, site: Site) -> d
     width, _ = features(module) or (0, 0)
     if part == Part.NEURONS:
         return {"neuron": width}
-    heads = config.num_attention_heads
-    sharing = getattr(attention_of(blocks[site.layer]), "num_key_value_groups", 1)
-    return {"head": heads // sharing if part in (Part.KEYS, Part.VALUES) else heads, "head_dim": width // heads}
+    heads, attention = config.num_attention_heads, attention_of(blocks[site.layer])
+    head_dim = width // heads
+    if part in (Part.QUERIES, Part.KEYS):  # in latent attention, such as DeepSeek's, they are wider than the values
+        head_dim = getattr(attention, "qk_head_dim", getattr(attention, "head_dim", head_dim))
+    sharing = getattr(attention, "num_key_value_groups", 1)
+    return {"head": heads // sharing if part in (Part.KEYS, Part.VALUES) else heads, "head_dim": head_dim}
 
 
 def site_width(model: "PreTrainedModel", blocks: nn.ModuleList, site: Site) -> int:
