@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from streambank.workers.engine.gradients import GradientPass, GradientPasses
+from streambank.workers.engine.prefixes import Prefixes
 from streambank.workers.engine.runner import Runner
 from streambank.workers.engine.runs import NO_TOKENS, Capture, Op, Run
 from streambank.workers.jobs.batch import Batch
@@ -72,6 +73,9 @@ class Estimates(Passes):
         self.gives_clean: np.ndarray = np.asarray(swept.present.any(1)) & (not needs_clean)  # by trial
 
     def _read_bases(self, batch: Batch, entries: Sequence[Entry]) -> None:
+        if self.gives_clean.any():  # such clean runs are never kept, so none can build on another
+            for run in [entry.run for entry in entries if entry.run.base and not len(entry.run.base.slots)]:
+                run.base, run.start = None, 0
         if others := [entry for entry in entries if not self.gives_clean[entry.trial.number]]:
             super()._read_bases(batch, others)
 
@@ -82,8 +86,8 @@ class Estimates(Passes):
         self.reader.flush()
         passes = GradientPasses(self.runner, batch.engine, swept.sites)
         traced = [self._traced(batch, swept, entry, base.run, passes.are_packed) for entry, base in zip(clean, bases)]
-        traced.sort(key=lambda each: -len(each.trial.tokens))  # so that padding is small
         self._run_lenders(batch, traced)
+        traced.sort(key=lambda each: -len(each.trial.tokens))  # so that padding is small
         sizes = [sum(map(passes.size, each.runs)) for each in traced]
         longest = max((len(run.tokens) for each in traced for run in each.runs), default=1)
         limit = partial(passes.limit, longest)
@@ -111,6 +115,9 @@ class Estimates(Passes):
         """Keep what the gradient pass builds on or borrows from, and has not been run."""
         openings = [each.runs[0].base for each in traced]
         if new := [run for run in openings if run and not len(run.slots)]:
+            prefixes = Prefixes(batch.unedited.values())
+            for run in new:
+                prefixes.add(run)
             batch.run(new, [Capture([batch.last], [NO_TOKENS] * len(new))], keep=True)
         if twins := [run.unedited for each in traced for run in each.runs if run.unedited and run.generated]:
             later = [np.arange(run.start, len(run.tokens)) for run in twins]
