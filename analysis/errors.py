@@ -61,14 +61,16 @@ class Clusters:
 
     @classmethod
     def of(cls, result: xr.Dataset) -> "Clusters":
-        prompts = result.prompt_id.values
-        keys = [prompts, *([result.group_id.values] if "group_id" in result else [])]
-        if "donor_prompt_id" in result:
-            keys += _mutual_pairs(prompts, result.donor_prompt_id.values)
+        names = ("prompt_id", "group_id", "donor_prompt_id", "donor")
+        labels = {name: result.variables[name].values for name in names if name in result}
+        prompts = labels["prompt_id"]
+        keys = [prompts, *([labels["group_id"]] if "group_id" in labels else [])]
+        if "donor_prompt_id" in labels:
+            keys += _mutual_pairs(prompts, labels["donor_prompt_id"])
         own = link(keys, len(prompts))
-        name = next((name for name in ("donor_prompt_id", "donor") if name in result), None)
+        donated = labels.get("donor_prompt_id", labels.get("donor"))
         # One donor for all is a fixed value, as a steering vector is, and the error is for that donor.
-        if name is None or not (donors := codes(result[name].values)).any():
+        if donated is None or not (donors := codes(donated)).any():
             return cls(_Partition(own))
         return cls(_Partition(own), _Partition(donors), _Partition(own * len(own) + donors))
 

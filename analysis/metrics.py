@@ -1,7 +1,7 @@
 """The metrics of an intervention sweep, per trial and as means with errors and intervals."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from streambank.analysis.intervals import RATE, Range, mean_interval, standard_e
 from streambank.analysis.sites import has_exact, refuse_selection_by_flags
 from streambank.errors import StreambankError
 
-BLOCK_VALUES = 1 << 23  # 64 MiB for each per-trial metric at a time
+# The values of one per-trial metric that are summarised at a time; some twenty such arrays are alive at once.
+BLOCK_VALUES = (1 << 17, 1 << 23)  # 1 MiB; and up to 64 MiB, where there would otherwise be more than `MOST_BLOCKS`
+MOST_BLOCKS = 64  # a result is stored by trials, so each block of cells reads all of it
 ROUNDING = 1e-6  # a metric, or a gap between two passes, that is smaller than this is 0
 PASSES = ("", "null_", "clean_", "corrupt_")
 SUFFIXES = ("_se", "_low", "_high", "_floor", *controls.SUFFIXES)  # of the variables that describe a metric
@@ -25,7 +27,7 @@ _DERIVED = (
 )
 _DESCRIPTIONS = (
     *("n", "value", "noise_floor", "overlap", "donor", "donor_prompt_id", "choice_token", "choice_text"),
-    *("correct_choice", "group_id", "control"),
+    *("correct_choice", "choice_number", "group_id", "control"),
 )
 
 
@@ -49,66 +51,112 @@ def is_result_name(name: str, measures: Iterable[str] = ()) -> bool:
 
 def measure_names(result: xr.Dataset) -> list[str]:
     """The variables that hold one number for each trial in each cell, and for the clean and null passes."""
+    variables = result.variables
     return [
         str(name)
-        for name, values in result.data_vars.items()
-        if values.dtype.kind == "f"
-        and set(values.dims) == set(result.top_token.dims)
-        and f"clean_{name}" in result
-        and f"null_{name}" in result
+        for name in result.data_vars
+        if variables[name].dtype.kind == "f"
+        and set(variables[name].dims) == set(variables["top_token"].dims)
+        and f"clean_{name}" in variables
+        and f"null_{name}" in variables
     ]
 
 
-def _anchor(result: xr.Dataset) -> xr.Variable:
-    """The correct choice, or else the clean pass's top one."""
-    if "correct_choice" in result:
-        return result.correct_choice.variable
-    return result.clean_logits.variable.fillna(0).argmax("choice")
+# A summary takes some hundred of the next three steps. xarray's own cost more than a small sweep's passes do.
+def _masked(values: xr.Variable, is_kept: xr.Variable) -> xr.Variable:
+    """NaN where it is not kept."""
+    return values * xr.Variable(is_kept.dims, np.where(is_kept.values, 1.0, np.nan))
 
 
-def _logit_diff(result: xr.Dataset, prefix: str) -> xr.Variable:
-    logits, count = result[f"{prefix}logits"].variable.astype(float), result.sizes["choice"]
-    own = (logits * (xr.Variable("choice", np.arange(count)) == _anchor(result))).sum("choice", skipna=False)
-    return own - (logits.sum("choice", skipna=False) - own) / max(count - 1, 1)
+def _is_known(values: xr.Variable) -> xr.Variable:
+    return xr.Variable(values.dims, ~np.isnan(values.values))
+
+
+def _mean(values: xr.Variable) -> xr.Variable:
+    """Over the trials that are not NaN; NaN if there are none."""
+    axis, known = values.get_axis_num("trial"), ~np.isnan(values.values)
+    with np.errstate(invalid="ignore"):
+        means = np.where(known, values.values, 0).sum(axis) / known.sum(axis)
+    return xr.Variable([dim for dim in values.dims if dim != "trial"], means)
+
+
+class _Logits(NamedTuple):
+    """One pass's, as a plain array with trials first and choices last."""
+
+    values: np.ndarray
+    dims: tuple[Hashable, ...]  # less `choice`
+
+    @classmethod
+    def of(cls, result: xr.Dataset, prefix: str) -> "_Logits":
+        logits = result.variables[f"{prefix}logits"].transpose("trial", ..., "choice")
+        return cls(logits.values.astype(float), logits.dims[:-1])
+
+    @property
+    def filled(self) -> np.ndarray:
+        return np.where(np.isnan(self.values), 0, self.values)
+
+    @property
+    def best(self) -> np.ndarray:
+        return self.filled.argmax(-1)
+
+    def in_every_cell(self, by_trial: np.ndarray) -> np.ndarray:
+        return by_trial.reshape(-1, *[1] * (len(self.dims) - 1))
+
+    def difference(self, anchor: np.ndarray) -> np.ndarray:
+        """Each trial's anchor's logit, less the mean of the others."""
+        own = np.take_along_axis(self.values, self.in_every_cell(anchor)[..., None], -1)[..., 0]
+        return own - (self.values.sum(-1) - own) / max(self.values.shape[-1] - 1, 1)
+
+    def where_scored(self, values: np.ndarray) -> xr.Variable:
+        return xr.Variable(self.dims, np.where(np.isnan(self.values).any(-1), np.nan, values))
+
+
+def _anchor(result: xr.Dataset) -> np.ndarray:
+    """Each trial's correct choice, or else the clean pass's top one."""
+    if "correct_choice" not in result:
+        return _Logits.of(result, "clean_").best
+    numbers = result.variables.get("choice_number", xr.Variable("choice", np.arange(result.sizes["choice"])))
+    is_correct = (result.variables["correct_choice"] == numbers).transpose(..., "choice").values
+    if not is_correct.any(-1).all():
+        raise StreambankError("This selection lacks the correct choice of some trials. Keep it, or drop those trials.")
+    return is_correct.argmax(-1)
 
 
 def _choice_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
-    logits, count = result[f"{prefix}logits"].variable.astype(float).fillna(0), result.sizes["choice"]
-    best, choice = logits.argmax("choice"), xr.Variable("choice", np.arange(count))
-    original = result.clean_logits.variable.fillna(0).argmax("choice")
-    found = {
-        "logit_diff": _Metric(_logit_diff(result, prefix), Range(), "logit_diff"),
-        "change_rate": _Metric((best != original) * 1.0, RATE, "change_rate", is_level=False),
-    }
-    if "correct_choice" in result and count > 1:
-        found["accuracy"] = _Metric((best == _anchor(result)) * 1.0, RATE, "accuracy")
+    logits, anchor = _Logits.of(result, prefix), _anchor(result)
+    best, original = logits.best, logits.in_every_cell(_Logits.of(result, "clean_").best)
+    found = {"logit_diff": (logits.difference(anchor), Range()), "change_rate": (best != original, RATE)}
+    if "correct_choice" in result and result.sizes["choice"] > 1:
+        found["accuracy"] = best == logits.in_every_cell(anchor), RATE
     if "value" in result.coords:
-        values, odds = result.value.variable, np.exp(logits - logits.max("choice"))
-        low, high = float(values.min()), float(values.max())
-        top, expected = (values * (choice == best)).sum("choice"), (odds * values).sum("choice") / odds.sum("choice")
-        found["top_confidence"] = _Metric(top, Range(low, high, high - low), "top_confidence")
-        found["expected_confidence"] = _Metric(expected, Range(low, high), "expected_confidence")
-    scored = result[f"{prefix}logits"].variable.notnull().all("choice")
-    return {name: metric._replace(values=metric.values.where(scored)) for name, metric in found.items()}
+        worth, filled = result.variables["value"].values, logits.filled
+        odds, low, high = np.exp(filled - filled.max(-1, keepdims=True)), float(worth.min()), float(worth.max())
+        found["top_confidence"] = worth[best], Range(low, high, high - low)
+        found["expected_confidence"] = (odds * worth).sum(-1) / odds.sum(-1), Range(low, high)
+    return {
+        name: _Metric(logits.where_scored(values), limits, name, is_level=name != "change_rate")
+        for name, (values, limits) in found.items()
+    }
 
 
 def _pass_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
     """Each metric of the edited (""), null, clean or corrupt pass. NaN where it was not run, or does not count."""
-    top = result[f"{prefix}top_token"].variable
-    changed = ((top != result.clean_top_token.variable) * 1.0).where(top >= 0)
+    variables = result.variables
+    top = variables[f"{prefix}top_token"]
+    was_run = top >= 0
+    changed = _masked(top != variables["clean_top_token"], was_run)
     found = {"top_token_change_rate": _Metric(changed, RATE, "top_token_change_rate", is_level=False)}
     if f"{prefix}logits" in result:
         found |= _choice_metrics(result, prefix)
     for name in measure_names(result):
         if prefix + name in result:
-            values = result[prefix + name].variable.astype(float)
-            found[name] = _Metric(values, _OWN_MEASURES.get(name, Range()), f"mean_{name}")
+            found[name] = _Metric(variables[prefix + name], _OWN_MEASURES.get(name, Range()), f"mean_{name}")
     if "number" in found:
-        found["unparsed_rate"] = _Metric(found["number"].values.isnull() * 1.0, RATE, "unparsed_rate", is_level=False)
-    is_estimate = ~result.exact.variable if not prefix and has_exact(result) else False  # has no top token
-    counts = ((top >= 0) | is_estimate) & _counted(result)
+        found["unparsed_rate"] = _Metric(~_is_known(found["number"].values), RATE, "unparsed_rate", is_level=False)
+    has_values = was_run | ~variables["exact"] if not prefix and has_exact(result) else was_run  # no estimate has a top
+    counts = has_values & _counted(result)
     return {
-        name: metric._replace(values=metric.values.where(counts).transpose(*counts.dims))
+        name: metric._replace(values=_masked(metric.values, counts).transpose(*counts.dims))
         for name, metric in found.items()
     }
 
@@ -123,8 +171,9 @@ def _inputs(result: xr.Dataset) -> xr.Dataset:
 
 def _counted(result: xr.Dataset) -> xr.Variable:
     """Named positions are compared on the trials that have them all; token numbers on the trials that reach each."""
-    has = result.null_top_token.variable >= 0
-    return has.all("position") if "position" in has.dims and result.position.dtype.kind != "i" else has
+    has = result.variables["null_top_token"] >= 0
+    are_named = "position" in has.dims and result["position"].dtype.kind != "i"
+    return has.reduce(np.all, "position") if are_named else has
 
 
 def trial_metrics(result: xr.Dataset) -> xr.Dataset:
@@ -138,17 +187,17 @@ def trial_metrics(result: xr.Dataset) -> xr.Dataset:
 
 def leading_effect(result: xr.Dataset) -> xr.Variable:
     """Each cell's mean effect on `logit_diff`, or else on the first measure, from the pass that it builds on."""
-    name = "logit_diff" if "logits" in result else measure_names(result)[0]
     edited, before = (
-        _logit_diff(result, prefix) if "logits" in result else result[prefix + name].variable
-        for prefix in ("", "corrupt_" if "corrupt_top_token" in result else "clean_")
+        _leading(result, each) for each in ("", "corrupt_" if "corrupt_top_token" in result else "clean_")
     )
-    return _mean((edited - before).where(_counted(result)))
+    return _mean(_masked(edited - before, _counted(result)))
 
 
-def _mean(values: xr.Variable) -> xr.Variable:
-    count = values.notnull().sum("trial")
-    return values.fillna(0).sum("trial") / count.where(count > 0)
+def _leading(result: xr.Dataset, prefix: str) -> xr.Variable:
+    if "logits" not in result:
+        return result.variables[prefix + measure_names(result)[0]]
+    logits = _Logits.of(result, prefix)
+    return xr.Variable(logits.dims, logits.difference(_anchor(result)))
 
 
 def _report(
@@ -167,9 +216,9 @@ def _recovery(
 ) -> dict[str, xr.Variable]:
     """A ratio of means, in percent, with the delta method's error."""
     gained, lost = edited.values - corrupt, clean - corrupt
-    gained, lost = gained.where(lost.notnull()), lost.set_dims(gained.sizes).where(gained.notnull())
+    gained, lost = _masked(gained, _is_known(lost)), _masked(lost.set_dims(gained.sizes), _is_known(gained))
     gap = _mean(lost)
-    gap = gap.where(abs(gap) > np.fmax(floor, ROUNDING))  # no recovery is defined if nothing was lost
+    gap = _masked(gap, abs(gap) > np.fmax(floor, ROUNDING))  # no recovery is defined if nothing was lost
     share = _mean(gained) / gap
     linearised = (100 * (share + (gained - share * lost) / gap)).transpose("trial", *gap.dims)
     limits = Range(jump=100 * edited.limits.jump / abs(gap.values))
@@ -202,24 +251,30 @@ def _summarise(result: xr.Dataset, clusters: Clusters) -> dict[str, xr.Variable]
             found |= _recovery(name, metric, unedited, corrupt[name].values, floor, clusters)
     counted = _counted(result).transpose("trial", ...)
     if "logits" in result:
-        gaps = abs(result.null_logits.variable - result.clean_logits.variable).where(counted)
+        gaps = abs(result.variables["null_logits"] - result.variables["clean_logits"]).where(counted)
         found["noise_floor"] = gaps.reduce(np.fmax.reduce, "choice").reduce(np.fmax.reduce, "trial")
-    distinct = np.unique(result.prompt_id.values, return_index=True)[1]
+    distinct = np.unique(result.variables["prompt_id"].values, return_index=True)[1]
     found["n"] = xr.Variable(counted.dims[1:], counted.values[distinct].sum(0))
     return found
 
 
-def _summarise_by_layer(inputs: xr.Dataset, clusters: Clusters) -> dict[str, xr.Variable]:
-    if "layer" not in inputs.dims:
-        return _summarise(inputs.compute(), clusters)
-    layers = inputs.sizes["layer"]
-    step = max(1, BLOCK_VALUES * layers // (inputs.top_token.size * inputs.sizes.get("choice", 1)))
-    blocks = (inputs.isel(layer=slice(at, at + step)).compute() for at in range(0, layers, step))
-    parts = [_summarise(block, clusters) for block in blocks]
+def _summarise_in_blocks(inputs: xr.Dataset, clusters: Clusters, most_values: int) -> dict[str, xr.Variable]:
+    """Cells are summarised apart, but for their positions, which decide together which trials count."""
+    sizes = inputs.variables["top_token"].sizes
+    dim = next((dim for dim, size in sizes.items() if size > 1 and dim not in ("trial", "position")), None)
+    if dim is None or _size(inputs) <= most_values:
+        return _summarise(inputs.compute(scheduler="synchronous"), clusters)  # each thread would hold a chunk
+    step = max(1, most_values * sizes[dim] // _size(inputs))
+    blocks = (inputs.isel({dim: slice(at, at + step)}) for at in range(0, sizes[dim], step))
+    parts = [_summarise_in_blocks(block, clusters, most_values) for block in blocks]
     return {
-        name: xr.Variable.concat([part[name] for part in parts], "layer") if "layer" in first.dims else first
+        name: xr.Variable.concat([part[name] for part in parts], str(dim)) if dim in first.dims else first
         for name, first in parts[0].items()
     }
+
+
+def _size(inputs: xr.Dataset) -> int:
+    return inputs.variables["top_token"].size * inputs.sizes.get("choice", 1)
 
 
 def metrics(result: xr.Dataset) -> xr.Dataset:
@@ -228,9 +283,11 @@ def metrics(result: xr.Dataset) -> xr.Dataset:
     A sweep's result already holds these for all its trials. Call this on a selection of them.
     """
     inputs = _inputs(result)
-    found = _summarise_by_layer(inputs, Clusters.of(result))
+    most_values = int(np.clip(_size(inputs) // MOST_BLOCKS, *BLOCK_VALUES))
+    found = _summarise_in_blocks(inputs, Clusters.of(result), most_values)
     if controls.control_dim(inputs):
         for name in [name for name in found if f"{name}_se" in found]:
             found |= controls.against_controls(name, found[name], inputs.control.variable)
-    coords = {name: coord for name, coord in inputs.top_token.coords.items() if "trial" not in coord.dims}
+    cells = set(inputs.variables["top_token"].dims) - {"trial"}
+    coords = {name: coord for name, coord in inputs.coords.variables.items() if set(coord.dims) <= cells}
     return xr.Dataset(found, coords, result.attrs)

@@ -1,12 +1,14 @@
-"""The store by itself, at Gemma 3 27B's width; and how fast the package starts."""
+"""The store by itself, at Gemma 3 27B's width; the memory that reading takes; and how fast the package starts."""
 
 import os
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -19,6 +21,7 @@ from streambank.store.files import LocalFiles
 from streambank.store.plan import Plan
 from streambank.store.store import ShardWriter, Store
 from streambank.workers.executors.local_tasks import cores
+from streambank.workers.jobs.sweep import SweepJob
 
 from .common import CLI, MODELS, Row, on_cores, questions, timed
 
@@ -128,6 +131,67 @@ def read_path():
     )
 
 
+def peak_bytes(call):
+    """The most that Python and NumPy held at once for a call, and its result."""
+    tracemalloc.start()
+    try:
+        result = call()
+        return tracemalloc.get_traced_memory()[1], result
+    finally:
+        tracemalloc.stop()
+
+
+def drawn_tokens(job, _runner):
+    """In place of a generating sweep's passes: in each cell, tokens drawn from the first 250."""
+    draw, trials = np.random.default_rng(job.trials[0].key), len(job.trials)
+    shapes = {"": (trials, *job.swept.shape), "null_": (trials, len(job.swept.positions)), "clean_": (trials,)}
+    found = {}
+    for prefix, shape in shapes.items():
+        found[f"{prefix}generated"] = draw.integers(250, size=(*shape, job.decoding.max_new_tokens), dtype=np.int32)
+        found[f"{prefix}top_token"] = found[f"{prefix}generated"][..., 0]
+    return found
+
+
+def generating_sweep_peak(trials, layers, strengths, steps):
+    """The peak of a whole stored sweep, less the model's passes."""
+    edit = sb.Steer(1, np.arange(strengths))
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(SweepJob, "__call__", drawn_tokens):
+        return peak_bytes(lambda: sb.sweep(trials, edit, layers=range(layers), generate=steps, out=folder))[0]
+
+
+def summary_memory(data):
+    trials = sb.tokenize(MODELS["SmolLM2"], questions(data, 1000), template="{question}")
+    generating_sweep_peak(trials, 1, 1, 16)  # loads the model
+    small, large = (generating_sweep_peak(trials, 30, strengths, 16) for strengths in (4, 40))
+    yield Row(
+        "Peak memory",
+        "a stored sweep of 1,200,000 completions",
+        f"{large / 1e6:.0f} MB",
+        f"a tenth of the grid {small / 1e6:.0f} MB",
+        large / small,
+        at_most=1.5,
+        note="16 drawn tokens each, in place of the model's",
+    )
+
+
+def long_prompt_memory(data):
+    rows = [*questions(data, 20_000), {"question": "a" + " a" * 7999, "answer": ""}]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"template": "{question}", "layers": ["embed"], "positions": ["tokens[0]"], "all_tokens": False}
+        stored = sb.extract(MODELS["SmolLM2"], rows, out=Path(folder), **options)
+        peak, _ = peak_bytes(stored.compute)
+    own = stored.resid.nbytes + 4 * int(stored.n_tokens.sum())
+    yield Row(
+        "Peak memory",
+        "`.compute()`, one 8,000-token prompt among 20,000",
+        f"{peak / 1e6:.0f} MB",
+        f"its activations and tokens {own / 1e6:.0f} MB",
+        peak / own,
+        at_most=2.5,
+        note="dask holds any array twice while it joins the chunks",
+    )
+
+
 def start_up(data):
     def python(code):
         return timed(lambda: subprocess.run([sys.executable, "-c", code], check=True), 7)[0]
@@ -159,4 +223,6 @@ def start_up(data):
 def run(data, _):
     yield from write_path()
     yield from read_path()
+    yield from summary_memory(data)
+    yield from long_prompt_memory(data)
     yield from start_up(data)

@@ -15,14 +15,16 @@ import xarray as xr
 from streambank.errors import DamagedStoreError, StreambankError
 from streambank.store.files import Location
 from streambank.store.metadata import array_attrs
-from streambank.store.plan import digest
+from streambank.store.on_demand import on_demand
+from streambank.store.plan import Plan, digest
+from streambank.store.ragged import Ragged, RaggedReader, is_mostly_padding
 from streambank.store.reader import StoredArray
 from streambank.store.shards import ArraySpec, Receipt
 from streambank.store.store import Store
-from streambank.store.tables import short_labels
+from streambank.store.tables import DERIVED_VALUES, short_labels
 
-MOST_TASKS = 20_000
-_LAZY_TABLE = {"token_id", "tokens/packed_trial", "tokens/packed_token"}
+MOST_TASKS = 20_000  # of one array: dask spends about a millisecond on each
+_PACKED_TABLE = ("tokens/packed_trial", "tokens/packed_token")
 
 
 def _forget_dask_threads() -> None:
@@ -50,6 +52,18 @@ def lazy(array: Any, chunks: tuple[int, ...], content: Any) -> Any:
 
     meta = np.empty((0,) * array.ndim, array.dtype)
     return dask.array.from_array(array, chunks, name=f"streambank-{digest(content)}", fancy=False, meta=meta)
+
+
+def lazy_token_ids(array: Any, chunks: tuple[int, ...], content: Any, lengths: np.ndarray) -> Any:
+    """`lazy`, for padded token ids. If they are mostly padding, they are computed without it."""
+    import dask.array
+
+    if not is_mostly_padding(lengths, array.shape[1]):
+        return lazy(array, chunks, content)
+    meta = Ragged.of(np.empty((0, 0), array.dtype))
+    one_at_a_time = {"lock": True, "asarray": False}  # or each of dask's threads would hold a padded block
+    name = f"streambank-{digest(content)}"
+    return dask.array.from_array(RaggedReader(array), chunks, name=name, fancy=False, meta=meta, **one_at_a_time)
 
 
 @dataclass(frozen=True)
@@ -123,15 +137,10 @@ def dataset_of(store: Store, *, tokens: bool = False, partial: bool = False) -> 
         )
     attrs = store.attrs
     variables: dict[bool, dict[str, xr.Variable]] = {True: {}, False: {}}
-    for name, array in stored_arrays(store).items():
+    arrays = stored_arrays(store)
+    for name, array in arrays.items():
         if name.startswith("tokens/") == tokens:
-            eager = name in plan.table and name not in _LAZY_TABLE
-            content = [name, array.shape, array.receipts, store.url]
-            source = _LazyTable(array, plan.batches) if name in _LAZY_TABLE and name in plan.table else array
-            values = array[:] if eager else lazy(source, dask_chunks(array.spec), content)
-            if array.spec.dims == ["layer"] and values.dtype == object:
-                values = np.array([int(v) if v.isdecimal() else v for v in values], object)
-            variable = xr.Variable(array.spec.dims, values, array_attrs(name, attrs))
+            variable = xr.Variable(array.spec.dims, _values(name, arrays, plan, store.url), array_attrs(name, attrs))
             variable = variable[0] if variable.dims == ("scalar",) else variable
             variable.encoding = {"source": store.url}
             variables[name in plan.coords][name.removeprefix("tokens/")] = variable
@@ -143,6 +152,25 @@ def dataset_of(store: Store, *, tokens: bool = False, partial: bool = False) -> 
     if lost:
         return dataset.isel(trial=~np.isin(np.arange(dataset.sizes["trial"]), np.concatenate(lost)))
     return dataset
+
+
+def _values(name: str, arrays: Mapping[str, StoredArray], plan: Plan, url: str) -> Any:
+    """What jobs write is lazy. The table is loaded, except what is as long as the tokens or the grid."""
+    array = arrays[name]
+    content = [name, array.shape, array.receipts, url]
+    if name not in plan.table:
+        return lazy(array, dask_chunks(array.spec), content)
+    if name == "token_id":
+        return lazy_token_ids(_LazyTable(array, plan.batches), dask_chunks(array.spec), content, arrays["n_tokens"][:])
+    if name in _PACKED_TABLE:
+        return lazy(_LazyTable(array, plan.batches), dask_chunks(array.spec), content)
+    is_by_cell = name not in plan.coords and array.ndim > 1 and array.spec.dims[0] == "trial"
+    if is_by_cell and math.prod(array.shape) > DERIVED_VALUES:
+        return on_demand(array)
+    values = array[:]
+    if array.spec.dims == ["layer"] and values.dtype == object:
+        return np.array([int(each) if each.isdecimal() else each for each in values], object)
+    return values
 
 
 open = open_store  # its public name

@@ -11,6 +11,7 @@ import numpy as np
 from streambank.errors import StreambankError
 from streambank.inputs.continuations import Continuations
 from streambank.inputs.tokenizer import Tokenizer
+from streambank.values import leading_number
 from streambank.workers.jobs.decoding import Decoding, Ending
 from streambank.workers.jobs.sampling import Sampling
 from streambank.workers.model.spec import ModelSpec
@@ -68,6 +69,14 @@ class Completions:
         while count and self.continuations.text(kept[: count - 1]).startswith(text[:cut]):
             count -= 1
         return text[:cut], count, True
+
+    def texts_and_numbers(self, prefix: str, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        """One pass's `completion` from its (..., step) tokens, and the `number` that it starts with, or NaN."""
+        distinct, which = np.unique(tokens.reshape(-1, tokens.shape[-1]), axis=0, return_inverse=True)
+        texts = np.array([self.read(row)[0] for row in distinct], object)
+        numbers = np.array([leading_number(text) for text in texts])
+        which = which.reshape(tokens.shape[:-1])
+        return {f"{prefix}completion": texts[which], f"{prefix}number": numbers[which]}
 
 
 def _end_tokens(spec: ModelSpec, tokenizer: Tokenizer) -> frozenset[int]:

@@ -3,32 +3,30 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from streambank.analysis.groups import Names, as_names, group_ids
-from streambank.analysis.metrics import is_result_name, metrics
+from streambank.analysis.groups import Names
+from streambank.analysis.metrics import metrics
 from streambank.errors import StreambankError
-from streambank.inputs.trials import carried
 from streambank.interventions.completions import Completions, sampling_of
 from streambank.interventions.edits.base import Fixed, Intervention, Planned, plan_fixed, require_own_seeds
 from streambank.interventions.grid import Asked, LayersLike, PositionsLike
 from streambank.interventions.methods import Method
-from streambank.interventions.plans import Variables, Work, choice_variables, results_of, shared_attrs
+from streambank.interventions.plans import Work, results_of
 from streambank.interventions.readouts.base import Measure, prepare_measures
-from streambank.interventions.readouts.choices import Coords, ReadoutLike, ValuesLike, prepare_choices
+from streambank.interventions.readouts.choices import ReadoutLike, ValuesLike, prepare_choices
 from streambank.interventions.scope import Scope, model_and_trials
 from streambank.interventions.sweep_jobs import SweepJobs
+from streambank.interventions.sweep_layout import SweepLayout
 from streambank.interventions.units import UnitsLike
-from streambank.models import model_attrs
 from streambank.options import JobOptions, takes_options
 from streambank.store.files import Location
-from streambank.store.fingerprints import fingerprint
-from streambank.values import leading_number
 from streambank.workers.executors.placement import Placement
+from streambank.workers.jobs.sampling import Sampling
 
 log = logging.getLogger("streambank")
 LITTLE_PROBABILITY = 0.05  # on the choices; below it the model is mostly saying something else
@@ -77,124 +75,65 @@ def sweep(
     estimates every cell, with `steps` of integration; `"screen"` then runs enough exactly to find the `top` largest.
     """
     placement, sampling = Placement.of(options), sampling_of(temperature, top_p, samples, seed)
-    if not isinstance(edit, Intervention):
-        raise StreambankError("`edit` must be an edit, such as sb.Steer(vectors). Those fixed with .at() go in edits=.")
-    if readout is None and not generate and not measure:
-        raise StreambankError("There is nothing to read. Give readout=[...], measure={...} or generate=N.")
-    if sampling and not generate:
-        raise StreambankError("Sampling applies to generated tokens. Give generate=N too.")
+    _check_arguments(edit, readout is not None or bool(measure), generate, sampling)
     scope = Scope(*model_and_trials(trials, model, options, out), allow_other_model, has_edits=bool(edits))
     fixed = plan_fixed(edits, scope)
-    swept = Planned.of(edit, scope, edit.grid(scope, Asked(layers, positions, False, site, heads, neurons)))
-    present = swept.placed.present
-    if not (present.any() if swept.grid.positions.is_each else present.all(1).any()):
-        raise StreambankError("No trial has all of these positions, so they can't be compared. Sweep fewer at a time.")
+    swept = _plan_swept(edit, scope, Asked(layers, positions, False, site, heads, neurons))
     require_own_seeds([*fixed, swept])
-    choices, coords = prepare_choices(scope, readout, whole, values, correct)
+    choices, choice_coords = prepare_choices(scope, readout, whole, values, correct)
     measures = prepare_measures(measure, scope)
     completions = Completions(scope.spec, scope.tokenizer, generate, stop, sampling) if generate else None
-    work = Work.of(scope, samples, [choices, *measures], completions.decoding if completions else None, fixed, swept)
+
     how = Method(method, steps, top, seed)
+    work = Work.of(scope, samples, [choices, *measures], completions.decoding if completions else None, fixed, swept)
     how.check(swept, work.readouts, bool(generate))
     work = how.first_work(work)
-    if swept.about.ends_at_prompt and work.later_tokens().any():
-        raise StreambankError(
-            f"This {swept.name} ends at the next token's logits. Leave `generate` out, and use choices of one token."
-        )
-    table = _table(scope, swept, fixed, coords | ({"step": np.arange(generate)} if generate else {}), measures)
-    settings = _settings(table, swept, completions) | {"measure": list(measure or ()) or None}
-    settings |= {"groups": None if groups is None else as_names(groups), "correct": correct, **how.attrs}
-    table = table.assign_coords(group_id=("trial", group_ids(scope.trials, groups)))
-    table = table.assign_attrs(shared_attrs(scope, fixed, choices) | dict(how.attrs))
-    if how.attrs and "exact" in table.coords:
-        table = table.rename(exact="input_exact")
+    _check_later_tokens(swept, work)
+
+    layout = SweepLayout(scope, fixed, swept, choices, choice_coords, measures, completions, how.attrs)
+    table, variables = layout.table(groups), layout.variables
+    settings = layout.settings(table, groups, correct)
     if samples > 1:
         table = table.isel(trial=work.rows).assign_coords(sample=("trial", np.arange(len(work.rows)) % samples))
-    read: Variables = choice_variables(choices) | {each.name: ([], "float32") for each in measures}
-    variables = _variables(swept, read | ({"generated": (["step"], "int32")} if generate else {}))
     values_per_trial = sum(math.prod(table.sizes[dim] for dim in dims[1:]) for dims, _ in variables.values())
     jobs = SweepJobs(work, swept.grid, scope.spec.n_layers, values_per_trial)
     if dry_run:
         size = 4 * values_per_trial * len(work.rows)
         return table.assign_attrs(passes=jobs.passes, tokens=jobs.cost, estimated_bytes=size)
 
-    def summary(result: xr.Dataset) -> xr.Dataset:
-        texts = _read_generated(result, completions) if completions else {}
-        return metrics(result.assign(texts)).assign(texts)
-
     results = results_of("sweep", scope, settings, table, variables, jobs.block, work, [*fixed, swept])
-    result = how.compute(results, jobs, placement, out, scope.spec, summary)
-    if choices and (share := float(result.clean_choice_prob.mean())) < LITTLE_PROBABILITY:
+    result = how.compute(replace(results, derived=layout.derived), jobs, placement, out, scope.spec, _summary)
+    if choices and (share := float(result.variables["clean_choice_prob"].mean())) < LITTLE_PROBABILITY:
         log.info("Only %.2g%% of the clean pass's probability falls on the choices.", 100 * share)
     return result
 
 
-def _table(
-    scope: Scope, swept: Planned, fixed: Sequence[Planned], read: Coords, measures: Sequence[Measure]
-) -> xr.Dataset:
-    about, count, names = swept.about, scope.trials.sizes["trial"], [each.name for each in measures]
-    known = [each.about.overlap for each in (*fixed, swept) if each.about.overlap is not None]
-    overlap = reduce(np.logical_or, known, np.zeros(count, bool))
-    if overlap.any():
-        log.warning(
-            "%d of the swept trials also built the edit's vectors or means; `overlap` marks them.", overlap.sum()
+def _summary(result: xr.Dataset) -> xr.Dataset:
+    """`correct_choice` is a number. `choice_number` keeps its meaning when choices are selected or reordered."""
+    if "correct_choice" not in result:
+        return metrics(result)
+    return metrics(result).assign_coords(choice_number=("choice", np.arange(result.sizes["choice"])))
+
+
+def _check_arguments(edit: object, has_readout: bool, generate: int, sampling: Sampling | None) -> None:
+    if not isinstance(edit, Intervention):
+        raise StreambankError("`edit` must be an edit, such as sb.Steer(vectors). Those fixed with .at() go in edits=.")
+    if not has_readout and not generate:
+        raise StreambankError("There is nothing to read. Give readout=[...], measure={...} or generate=N.")
+    if sampling and not generate:
+        raise StreambankError("Sampling applies to generated tokens. Give generate=N too.")
+
+
+def _plan_swept(edit: Intervention, scope: Scope, asked: Asked) -> Planned:
+    swept = Planned.of(edit, scope, edit.grid(scope, asked))
+    present = swept.placed.present
+    if not (present.any() if swept.grid.positions.is_each else present.all(1).any()):
+        raise StreambankError("No trial has all of these positions, so they can't be compared. Sweep fewer at a time.")
+    return swept
+
+
+def _check_later_tokens(swept: Planned, work: Work) -> None:
+    if swept.about.ends_at_prompt and work.later_tokens().any():
+        raise StreambankError(
+            f"This {swept.name} ends at the next token's logits. Leave `generate` out, and use choices of one token."
         )
-    taken = {*swept.grid.axes, *about.axes, "sample"}
-    coords = {
-        **carried(scope.trials, lambda name: name in taken or is_result_name(name, names)),
-        **swept.grid.axes,
-        **read,
-        **about.axes,
-        **about.coords,
-        "overlap": ("trial", overlap),
-    }
-    attrs = {
-        "edit": swept.name,
-        "overlap": "unknown" if len(known) <= len(fixed) else int(overlap.sum()),
-        **about.attrs,
-    }
-    attrs |= {"site": swept.grid.part.label} if swept.grid.settings else {}
-    return xr.Dataset(coords=coords, attrs=model_attrs(scope.spec) | attrs)
-
-
-def _settings(table: xr.Dataset, swept: Planned, completions: Completions | None) -> dict[str, object]:
-    """What a refusal to resume can name. Results that don't record their whole work are judged by these alone."""
-    layers, positions = swept.grid.layers, swept.grid.positions
-    per_trial = [coord.values for coord in table.coords.values() if coord.dims == ("trial",)]
-    return {
-        "edit": swept.name,
-        **swept.grid.settings,
-        **swept.about.settings,
-        "trials": fingerprint(per_trial),
-        "layers": [layers.labels.tolist(), [[site.number for site in group] for group in layers.groups]],
-        "positions": [positions.labels.tolist(), fingerprint(positions.ranges)] if positions.is_dimension else None,
-        "readout": fingerprint([table[name].values for name in ("choice", "choice_token", "value") if name in table]),
-        "generation": completions.settings if completions else None,
-    }
-
-
-def _variables(swept: Planned, read: Variables) -> Variables:
-    """Each readout's variables, for each kind of pass."""
-    position = ["position"] if swept.grid.positions.is_dimension else []
-    passes = {"": ["trial", *swept.grid.axes, *swept.about.axes], "null_": ["trial", *position], "clean_": ["trial"]}
-    if swept.placed.intervention.corrupts:
-        passes["corrupt_"] = ["trial"]
-    every: Variables = {"top_token": ([], "int32"), **read}
-    return {
-        prefix + name: ([*dims, *own], dtype) for prefix, dims in passes.items() for name, (own, dtype) in every.items()
-    }
-
-
-def _read_generated(result: xr.Dataset, completions: Completions) -> dict[str, xr.Variable]:
-    """Each generated text, and the number that it starts with; NaN if it starts with none."""
-    found = {}
-    for name in [str(name) for name in result.data_vars if "step" in result[name].dims]:
-        tokens, dims = result[name].values, result[name].dims[:-1]
-        distinct, which = np.unique(tokens.reshape(-1, tokens.shape[-1]), axis=0, return_inverse=True)
-        texts = [completions.read(row)[0] for row in distinct]
-        for label, values in (
-            ("completion", np.array(texts, object)),
-            ("number", np.array(list(map(leading_number, texts)))),
-        ):
-            found[name.replace("generated", label)] = xr.Variable(dims, values[which.reshape(tokens.shape[:-1])])
-    return found

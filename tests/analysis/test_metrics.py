@@ -8,6 +8,7 @@ from scipy import stats
 
 import streambank as sb
 from benchmarks import coverage
+from streambank.analysis import metrics
 from streambank.analysis.metrics import is_result_name
 
 CELLS = {"layer": [0, 1], "position": ["a", "b"], "knob": ["x", "y", "z"]}
@@ -122,3 +123,11 @@ def test_random_labels_are_significant_one_time_in_twenty():
 @pytest.mark.parametrize("case", ["20 independent trials", "60 questions with 3 answers, 25 donors"])
 def test_sweep_intervals_cover(case):
     assert min(coverage.sweep_coverage(coverage.SWEEPS[case], 1000).values()) >= coverage.TARGET
+
+
+def test_a_summary_is_the_same_in_blocks_of_any_size(monkeypatch):
+    result = made_up(correct_choice=np.arange(30) % 3).assign_coords(control=("knob", [False, True, True]))
+    whole = sb.metrics(result)
+    for most in (1, 400, 600):  # one cell at a time; some knobs; one layer
+        monkeypatch.setattr(metrics, "BLOCK_VALUES", (most, most))
+        xr.testing.assert_allclose(sb.metrics(result), whole, rtol=1e-12)

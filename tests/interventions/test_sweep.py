@@ -285,3 +285,24 @@ def test_jobs_are_spelled_out_only_as_they_start(ds, tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="killed"):
         sb.sweep(ds, sb.Replace(0), positions="each", out=tmp_path, **READ)
     assert 0 < len(made) < ds.sizes["trial"] / 10
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_correct_choice_outlasts_a_selection_of_choices(few, is_stored, tmp_path):
+    options = {"layers": [1], "positions": ["CC"], "correct": " high", "out": tmp_path if is_stored else None}
+    result = sb.sweep(few, sb.Replace(0), **options, **READ)
+    gaps = result.logits.sel(choice=" high") - result.logits.sel(choice=" red")
+    two = sb.metrics(result.sel(choice=[" high", " red"]))
+    np.testing.assert_allclose(two.logit_diff, gaps.mean("trial"), atol=1e-6)
+    np.testing.assert_allclose(two.accuracy, (gaps > 0).mean("trial"))
+    with pytest.raises(sb.StreambankError, match="lacks the correct choice"):
+        sb.metrics(result.sel(choice=[" low", " red"]))
+
+
+def test_a_label_named_exact_gives_way_only_to_estimates(few):
+    few = few.assign_coords(exact=few.label, input_exact=few["size"])
+    exact, estimated = (
+        sb.sweep(few, sb.Replace(0), method=each, dry_run=True, **READ) for each in ("exact", "gradient")
+    )
+    assert exact.exact.values.tolist() == estimated.input_input_exact.values.tolist() == few.label.values.tolist()
+    assert "exact" not in estimated

@@ -12,12 +12,14 @@ import xarray as xr
 
 from streambank.errors import StreambankError
 from streambank.store.damage import jobs_to_do
-from streambank.store.datasets import open_store
+from streambank.store.datasets import open_store, stored_arrays
 from streambank.store.files import Location
 from streambank.store.fingerprints import fingerprint
+from streambank.store.on_demand import on_demand
 from streambank.store.plan import WORK, Plan
 from streambank.store.shards import ArraySpec
 from streambank.store.store import Blocks, ShardWriter, Store
+from streambank.store.tables import Derive, with_derived
 from streambank.workers.executors.placement import Placement
 from streambank.workers.executors.scheduler import Job
 from streambank.workers.model.spec import ModelSpec
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 _PATHS = ("model", "tokenizer")  # attributes that may change: a model can move, and is known by its revision
 Corner = dict[str, int]  # where a job's block starts along each dimension that is split
+Summary = Callable[[xr.Dataset], xr.Dataset]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Results:
     reads: Sequence[ShardWriter] = field(default=())
     work: Any = None  # all that the jobs are built from; with the table, it decides whether a store may be resumed
     outdated: Sequence[str] = ()  # variables that meant something else in stores that don't record their work
+    derived: Mapping[str, Derive] = field(default_factory=dict)  # by the variable that they are worked out from
 
     def _arrays(self) -> dict[str, ArraySpec]:
         arrays = {}
@@ -64,7 +68,7 @@ class Results:
         unit: str,
         *,
         model: ModelSpec | None = None,
-        summary: Callable[[xr.Dataset], xr.Dataset] = lambda _: xr.Dataset(),
+        summary: Summary = lambda _: xr.Dataset(),
     ) -> xr.Dataset:
         """Run `job_at(region)` for each block not yet stored, and add the variables of `summary(result)`."""
         store = None if out is None else Store.find(out)
@@ -101,16 +105,14 @@ class Results:
         if store is None:
             result = self.table.assign({name: (arrays[name].dims, values) for name, values in filled.items()})
             result = result.assign_attrs({name: ", ".join(sorted(values)) for name, values in makers.items()})
-            return result.assign(summary(result).data_vars)
+            return self._summarised(result, summary)
         return self._finished(store, summary)
 
-    def keep(
-        self, compute: Callable[[], xr.Dataset], out: Location | None, summary: Callable[[xr.Dataset], xr.Dataset]
-    ) -> xr.Dataset:
+    def keep(self, compute: Callable[[], xr.Dataset], out: Location | None, summary: Summary) -> xr.Dataset:
         """For variables that the driver works out all at once. A finished store spares the call of `compute`."""
         if out is None:
             found = compute()
-            return found[list(self.variables)].assign(summary(found).data_vars)
+            return _joined(found[list(self.variables)], summary(found))
         whole, store = replace(self, block={}), Store.find(out)
         if store:
             store.plan.require_same(store.url, self.kind, whole._settings({}))
@@ -121,11 +123,10 @@ class Results:
             _Blocks(lambda: {name: found[name].values for name in self.variables}, 0, {}, whole._arrays(), writer)()
         return self._finished(store, summary)
 
-    def _finished(self, store: Store, summary: Callable[[xr.Dataset], xr.Dataset]) -> xr.Dataset:
+    def _finished(self, store: Store, summary: Summary) -> xr.Dataset:
         arrays = self._arrays()
         if store.generation == 0:  # the summary goes in before the store is first marked finished
-            extra = summary(open_store(store.url, partial=True))
-            store.revise(store.plan, extra.drop_vars([name for name in extra.coords if name in store.plan.arrays]))
+            self._store_summary(store, summary)
         store.finish()
         result = open_store(store.url)
         if WORK in store.plan.settings:
@@ -133,8 +134,23 @@ class Results:
         # Its names were never compared with this call's, and its stored summary follows other rules.
         result = result[list(arrays)].assign_coords(self.table.coords).assign(self.table.data_vars)
         blanks = {name: (arrays[name].dims, arrays[name].blank(arrays[name].shape)) for name in self.outdated}
-        result = result.assign(blanks).assign_attrs(self.table.attrs)
-        return result.assign(summary(result).data_vars)
+        return self._summarised(result.assign(blanks).assign_attrs(self.table.attrs), summary)
+
+    def _summarised(self, result: xr.Dataset, summary: Summary) -> xr.Dataset:
+        for source, derive in self.derived.items():
+            dims = result[source].dims[:-1]
+            result = result.assign({name: (dims, values) for name, values in derive(result[source].values).items()})
+        return _joined(result, summary(result))
+
+    def _store_summary(self, store: Store, summary: Summary) -> None:
+        """The derived variables are as large as the grid, so they are stored first, and the summary reads them back."""
+        plan, result = store.plan, open_store(store.url, partial=True)
+        sources = stored_arrays(store) if self.derived else {}
+        for source, derive in self.derived.items():
+            plan = with_derived(store.files, plan, sources[source], derive)
+        derived = [store.table_array(name, plan) for name in plan.table if name not in store.plan.table]
+        extra = summary(result.assign({each.name: (each.spec.dims, on_demand(each)) for each in derived}))
+        store.revise(plan, extra.drop_vars([name for name in extra.coords if name in plan.arrays]))
 
     def _settings(self, block: Mapping[str, int] | None) -> dict[str, Any]:
         attrs = {name: value for name, value in self.table.attrs.items() if name not in _PATHS}
@@ -144,6 +160,13 @@ class Results:
         settings = self._settings(dict(self.block))
         jobs = [{"trials": [r["trial"].start, r["trial"].stop]} if "trial" in r else {} for r in regions]
         return Store.create(out, Plan(self.kind, settings, dict(self.table.attrs), arrays, jobs), self.table)
+
+
+def _joined(result: xr.Dataset, summary: xr.Dataset) -> xr.Dataset:
+    """As bare variables: xarray would otherwise align and compare the coordinates of each one."""
+    variables = {name: summary.variables[name] for name in summary.data_vars}
+    coords = {name: summary.variables[name] for name in summary.coords if name not in result.coords}
+    return (result.assign_coords(coords) if coords else result).assign(variables)
 
 
 @dataclass(frozen=True)
