@@ -2,28 +2,25 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from streambank.errors import StreambankError
 from streambank.interventions.edits.base import About, Intervention
-from streambank.interventions.edits.replace import DonorKeys, Replace
+from streambank.interventions.edits.replace import BuildsOnReplace, DonorKeys, Replace
 from streambank.interventions.grid import Asked, Grid
 from streambank.interventions.registry import Study
 from streambank.interventions.scope import Scope
 from streambank.interventions.units import UnitLike, read_group, require_units
 from streambank.interventions.vectors import VectorsLike
 from streambank.workers.engine.runs import Edit
-from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.jobs.cells import Cell
 from streambank.workers.model.sites import columns_of
-
-if TYPE_CHECKING:
-    from streambank.workers.engine.runner import Runner
 
 
 @dataclass(eq=False)
-class Circuit(Intervention):
+class Circuit(BuildsOnReplace, Intervention):
     """Replace the output of every head but those in `keep`, as `sb.Replace(source, donors)` would.
 
     `keep` lists (layer, head) pairs, or maps positions to such lists. The corrupt pass keeps no head, so a metric's
@@ -72,18 +69,11 @@ class Circuit(Intervention):
                 self.kept[position][member] = True
         self.ranges = {position: scope.layout.locate(position) for position in keep}
         self.heads, self.width = grid.shape["head"], grid.shape["head_dim"]
-        self.replace = Replace(self.source, self.donors)
-        about = self.replace.prepare(scope, grid)
-        self.keep, self.source, self.donors = (), None, None
+        about = self.prepare_replace(scope, grid)
+        self.keep = ()
         has_all = np.all([np.ones(scope.trials.sizes["trial"], bool), *(b > a for a, b in self.ranges.values())], 0)
         named = {position: np.argwhere(kept).tolist() for position, kept in self.kept.items()}
         return replace(about, settings={**about.settings, "keep": named}, present=about.present & has_all[:, None])
-
-    def load(self, runner: "Runner", placed: Placed) -> None:
-        self.replace.load(runner, placed)
-
-    def sources(self, trial: Trial) -> Sequence[np.ndarray]:
-        return self.replace.sources(trial)
 
     def corruption(self, cell: Cell) -> Sequence[Edit]:
         return self.replace.edits(cell)

@@ -2,30 +2,27 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from streambank.errors import StreambankError
 from streambank.interventions.edits.base import About, Intervention, put
-from streambank.interventions.edits.replace import DonorKeys, Replace
+from streambank.interventions.edits.replace import BuildsOnReplace, DonorKeys, Replace
 from streambank.interventions.grid import Asked, Grid
 from streambank.interventions.registry import Study
 from streambank.interventions.scope import Scope
 from streambank.interventions.units import UnitLike, read_group, require_units
 from streambank.interventions.vectors import VectorsLike
 from streambank.workers.engine.runs import Borrowed, Edit, Op, Run
-from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.jobs.cells import Cell
 from streambank.workers.model.sites import Part, Site, columns_of
-
-if TYPE_CHECKING:
-    from streambank.workers.engine.runner import Runner
 
 _RECEIVING = ("queries", "keys", "values")
 
 
 @dataclass(eq=False)
-class PathPatch(Intervention):
+class PathPatch(BuildsOnReplace, Intervention):
     """Replace each head's output as `sb.Replace(source, donors)` would, while all later heads keep their clean outputs.
 
     The change then reaches the logits directly, or through MLPs unless `through_mlps=False`. With `to`, such as
@@ -69,18 +66,11 @@ class PathPatch(Intervention):
         parts = [Part.HEADS] if self.through_mlps else [Part.HEADS, Part.MLP]
         every = [Site(layer, part) for layer in range(scope.spec.n_layers) for part in parts]
         self.frozen = [site for site in every if not self.receivers or site < max(self.receivers)]
-        self.replace = Replace(self.source, self.donors)
-        about = self.replace.prepare(scope, grid)
-        self.source = self.donors = self.to = None
+        about = self.prepare_replace(scope, grid)
+        self.to = None
         named = [[site.layer, site.part.label, columns.tolist()] for site, columns in self.receivers.items()]
         settings = {**about.settings, "to": named, "through_mlps": self.through_mlps}
         return replace(about, settings=settings, ends_at_prompt=not self.receivers)
-
-    def load(self, runner: "Runner", placed: Placed) -> None:
-        self.replace.load(runner, placed)
-
-    def sources(self, trial: Trial) -> Sequence[np.ndarray]:
-        return self.replace.sources(trial)
 
     def lent_sites(self) -> Sequence[Site]:
         return self.frozen

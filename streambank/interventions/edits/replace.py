@@ -18,7 +18,7 @@ from streambank.interventions.registry import Study, VectorKeys
 from streambank.interventions.scope import Scope
 from streambank.interventions.vectors import BySite, Repeated, Subspace, Vectors, VectorsLike
 from streambank.workers.engine.runs import Edit, Op
-from streambank.workers.jobs.cells import Cell, Placed, Trial
+from streambank.workers.jobs.cells import Cell, Placed, PreparedIntervention, Trial
 from streambank.workers.model.sites import Part
 
 if TYPE_CHECKING:
@@ -134,3 +134,22 @@ class Replace(Intervention):
                     op = Op(function, self.donor_values.operand(site, cell, piece))
                 found.append(cell.edit(site, op, piece))
         return found
+
+
+class BuildsOnReplace(PreparedIntervention):
+    """For an edit that takes a `source` and `donors`, and makes its own edits out of a `Replace`'s."""
+
+    source: VectorsLike
+    donors: object
+    replace: Replace
+
+    def prepare_replace(self, scope: Scope, grid: Grid) -> About:
+        self.replace = Replace(self.source, self.donors)
+        self.source = self.donors = None
+        return self.replace.prepare(scope, grid)
+
+    def load(self, runner: "Runner", placed: Placed) -> None:
+        self.replace.load(runner, placed)
+
+    def sources(self, trial: Trial) -> Sequence[np.ndarray]:
+        return self.replace.sources(trial)
