@@ -48,6 +48,11 @@ class Receipt(NamedTuple):
         return Fill.unpack(self.packed_fill)
 
 
+def fill_value(dtype: np.dtype) -> Any:
+    """What stands where there is no value."""
+    return {"O": "", "f": np.nan, "b": False, "i": -1, "u": 0}[dtype.kind]
+
+
 @dataclass(frozen=True)
 class ArraySpec:
     """One array's geometry. `dtype` is a NumPy name, or "string"."""
@@ -64,7 +69,7 @@ class ArraySpec:
 
     @property
     def fill(self) -> Any:
-        return {"O": "", "f": np.nan, "b": False, "i": -1, "u": 0}[self.numpy_dtype.kind]
+        return fill_value(self.numpy_dtype)
 
     @property
     def grid(self) -> Index:

@@ -88,13 +88,12 @@ def changes(models):
 
 
 def is_refused_or_fresh(call, out):
-    fresh = call(out.with_name("fresh")).load()
-    shutil.rmtree(out.with_name("fresh"))
     try:
         second = call(out)
     except sb.StreambankError as error:
         return "another `out`" in str(error)
-    xr.testing.assert_allclose(second, fresh)
+    xr.testing.assert_allclose(second, call(out.with_name("fresh")))
+    shutil.rmtree(out.with_name("fresh"))
     return True
 
 
@@ -128,29 +127,45 @@ def test_what_an_edit_finds_through_its_trials(model, tmp_path):
             sb.sweep(*edit("FCC", 1), readout=tiny.CHOICES, out=tmp_path / str(i))
 
 
-@pytest.mark.parametrize("name", ["extract", "sweep", "generate"])
+GPT2, CITIES = tiny.REAL["real-gpt2"], [{"text": "Rome is in", "n": 1}, {"text": "Lima is in", "n": 2}]
+
+
+def begun(name, tmp_path):
+    """A copy of the plan of a call that the first release began."""
+    return shutil.copytree(Path(__file__).parent / "format-1" / f"begun-{name}.zarr", tmp_path / "begun")
+
+
+@pytest.mark.parametrize("name", ["extract", "generate"])
 def test_format_1_resumes(name, tmp_path):
-    """Each fixture is the plan of a call that the first release began."""
-    out = shutil.copytree(Path(__file__).parent / "format-1" / f"begun-{name}.zarr", tmp_path / "begun")
-    model, rows = tiny.REAL["real-gpt2"], [{"text": "Rome is in", "n": 1}, {"text": "Lima is in", "n": 2}]
     call = {
-        "extract": lambda out: sb.extract(model, rows, layers=[1], all_tokens=False, out=out).resid,
-        "generate": lambda out: sb.generate(model, rows, max_new_tokens=2, stop=".", out=out).token_logprob,
-        "sweep": lambda out: (
-            sb.sweep(
-                rows,
-                sb.Steer(0.5, [1, 2]),
-                model=model,
-                layers=[9],
-                positions=["text[-1]"],
-                readout=[" Italy", " Peru"],
-                out=out,
-            ).logits
-        ),
+        "extract": lambda out: sb.extract(GPT2, CITIES, layers=[1], all_tokens=False, out=out).resid,
+        "generate": lambda out: sb.generate(GPT2, CITIES, max_new_tokens=2, stop=".", out=out).token_logprob,
     }[name]
+    out = begun(name, tmp_path)
     np.testing.assert_allclose(call(out), call(tmp_path / "fresh"), atol=1e-4)
     assert not sb.verify(out)
-    if name == "sweep":  # the first release's null edit showed no noise, and its errors had no intervals
-        edit, options = sb.Steer(0.5, [1, 2]), {"layers": [9], "positions": ["text[-1]"], "model": model}
-        again = sb.sweep(rows, edit, readout=[" Italy", " Peru"], out=out, **options)
-        assert again.logit_diff_change_floor.isnull().all() and "logit_diff_change_low" in again
+
+
+def swap(donors):
+    values = np.arange(3 * 768, dtype=np.float32).reshape(3, 1, 1, 768) % 7
+    coords = {"trial": [5, 6, 7], "layer": [9], "position": ["text[-1]"]}
+    return sb.Replace(xr.Dataset({"resid": ((*coords, "hidden"), values)}, coords), donors)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "other"),
+    [("sweep", sb.Steer(0.5, [1, 2]), sb.Steer(1, [1, 2])), ("swap", swap([7, 5]), swap([7, 6]))],
+)
+def test_a_format_1_sweep_resumes_with_todays_summary(name, edit, other, tmp_path):
+    """The first release's errors had no intervals. Its null edit showed no noise, so no floor is known."""
+    options = {"model": GPT2, "layers": [9], "positions": ["text[-1]"], "readout": [" Italy", " Peru"]}
+    out = begun(name, tmp_path)
+    with pytest.raises(sb.StreambankError, match="different (vectors|donors)"):
+        sb.sweep(CITIES, other, out=out, **options)
+    found, fresh = (sb.sweep(CITIES, edit, out=each, **options) for each in (out, None))
+    for summary in (found, sb.metrics(found)):
+        for variable in ("n", "logit_diff_change", "logit_diff_change_low"):
+            np.testing.assert_allclose(summary[variable], fresh[variable], atol=1e-2, equal_nan=False)
+    np.testing.assert_allclose(found.logits, fresh.logits, atol=1e-4)
+    floors = [variable for variable in found if variable.endswith("_floor")]
+    assert floors and all(found[variable].isnull().all() for variable in floors) and not sb.verify(out)

@@ -99,7 +99,13 @@ def results_of(
     """`settings` are those of this kind of call that a refusal to resume can name."""
     named = {name: table.attrs[name] for name in ("edits", "scored") if name in table.attrs}
     reads = [store for each in planned for store in each.about.reads]
-    null = [name for name in variables if name.startswith("null_")]  # adding zero, it showed no rounding noise
-    return Results(
-        kind, model_settings(scope.spec) | named | dict(settings), table, variables, block, reads, work, null
-    )
+    every = model_settings(scope.spec) | named | dict(settings)
+    return Results(kind, every, table, variables, block, reads, work, _rests_on_null_edit)
+
+
+def _rests_on_null_edit(name: str) -> bool:
+    """In a result that doesn't record its work, that edit added zero, and so showed no rounding noise.
+
+    `null_top_token` stays, since it tells which trials count.
+    """
+    return name.endswith("_floor") or (name.startswith("null_") and name != "null_top_token")

@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytest
 import reference as ref
@@ -9,10 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 import streambank as sb
 
 GPT2, SMOL = tiny.REAL.values()
+tokenizer_of = cache(hf.AutoTokenizer.from_pretrained)
 
 
 def logprob(name, prompt, text):
-    words = hf.AutoTokenizer.from_pretrained(name)
+    words = tokenizer_of(name)
     start, ids = len(words(prompt).input_ids), words(prompt + text).input_ids
     logprobs = torch.tensor(ref.run(name, ids, rows=slice(None))[0]).double().log_softmax(1)
     return float(logprobs[np.arange(start - 1, len(ids) - 1), ids[start:]].sum())
@@ -91,7 +94,8 @@ def test_measures_have_summaries_and_a_probe_reads_as_it_predicts(ds, tmp_path):
     result = sb.sweep(few, sb.Noise(0.5), layers=[0, 3], positions=["PANL"], measure=measure, out=tmp_path / "out")
     np.testing.assert_allclose(result.clean_late, probe.predict(few), atol=1e-3)
     np.testing.assert_allclose(result.late_change, (result.late - result.clean_late).mean("trial"), atol=1e-6)
-    assert result.late_change[0] != 0 == result.late_change[1] and result.kl_change[0] > 100 * result.kl_change_floor
+    before_probe, after_probe = abs(result.late_change.values[:, 0])
+    assert after_probe < 1e-5 < 1e-3 < before_probe and result.kl_change[0] > 100 * result.kl_change_floor
     has = ((few.span_stop - few.span_start).sel(span="answer") > 1).values
     assert result.clean_loss.notnull().values.tolist() == has.tolist() and result.kl_change_se[0] > 0
     assert "kl" in sb.plot(result).axes[0].get_ylabel().lower()

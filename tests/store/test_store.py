@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import xarray as xr
 import zarr
+from stores import snapshot
 
 import streambank as sb
 from streambank.store import geometry
@@ -77,9 +79,9 @@ def test_damage_is_an_error_and_repair_redoes_only_that(copy, harm):
     for array in ("resid", "tokens/resid", "tokens/embed", "token_id", "question"):
         shard = draw.choice(sorted(file for file in (copy / array / "c").rglob("*") if file.is_file()))
         data = bytearray(shard.read_bytes())
-        data[draw.randrange(len(data)) if harm == "flip" else -draw.randint(1, 40)] ^= harm.startswith(
-            "flip"
-        ) << draw.randrange(8)
+        if harm.startswith("flip"):
+            at = draw.randrange(len(data)) if harm == "flip" else -draw.randint(1, 40)
+            data[at] ^= 1 << draw.randrange(8)
         shard.write_bytes({"truncate": data[:-7], "empty": b"", "grow": data + b"x"}.get(harm, data))
         if harm == "delete":
             shard.unlink()
@@ -176,6 +178,18 @@ def test_the_plan_at_the_scale_of_gemma_3_27b(trials, tmp_path):
             assert len(pickle.dumps(array[:, 30, 7])) < 50_000
     assert tracemalloc.get_traced_memory()[1] < 100e6
     tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_estimate_of_a_stores_size_is_its_size_on_disk(dtype, tmp_path):
+    """Half precision is stored as float32, and still takes about two bytes a value. Here no activation repeats."""
+    model = tiny.save_model(tmp_path / "model", "llama", hidden_size=256, num_hidden_layers=2)
+    options = {"rows": [f"{i} red" for i in range(100, 356)], "positions": ["tokens[-1]"], "all_tokens": False}
+    estimate = sb.extract(model, **options, dtype=dtype, out=tmp_path / "acts", dry_run=True).estimated_bytes
+    stored = sb.extract(model, **options, dtype=dtype, out=tmp_path / "acts")
+    on_disk = sum(size for _, size in snapshot(tmp_path / "acts/resid/c").values())
+    assert on_disk / stored.resid.size < (4 if dtype == "float32" else 2.4)
+    assert estimate == pytest.approx(on_disk, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["store", "probe", "sweep"])

@@ -17,7 +17,7 @@ from streambank.store.files import Location
 from streambank.store.fingerprints import fingerprint
 from streambank.store.on_demand import on_demand
 from streambank.store.plan import WORK, Plan
-from streambank.store.shards import ArraySpec
+from streambank.store.shards import ArraySpec, fill_value
 from streambank.store.store import Blocks, ShardWriter, Store
 from streambank.store.tables import Derive, with_derived
 from streambank.workers.executors.placement import Placement
@@ -43,7 +43,7 @@ class Results:
     block: Mapping[str, int]  # a job's extent along each split dimension
     reads: Sequence[ShardWriter] = field(default=())
     work: Any = None  # all that the jobs are built from; with the table, it decides whether a store may be resumed
-    outdated: Sequence[str] = ()  # variables that meant something else in stores that don't record their work
+    is_outdated: Callable[[str], bool] | None = None  # for variables that can't be had if the work is not recorded
     derived: Mapping[str, Derive] = field(default_factory=dict)  # by the variable that they are worked out from
 
     def _arrays(self) -> dict[str, ArraySpec]:
@@ -133,8 +133,12 @@ class Results:
             return result
         # Its names were never compared with this call's, and its stored summary follows other rules.
         result = result[list(arrays)].assign_coords(self.table.coords).assign(self.table.data_vars)
-        blanks = {name: (arrays[name].dims, arrays[name].blank(arrays[name].shape)) for name in self.outdated}
-        return self._summarised(result.assign(blanks).assign_attrs(self.table.attrs), summary)
+        result = self._without_outdated(result.assign_attrs(self.table.attrs))
+        return self._without_outdated(self._summarised(result, summary))
+
+    def _without_outdated(self, result: xr.Dataset) -> xr.Dataset:
+        outdated = [name for name in map(str, result.data_vars) if self.is_outdated and self.is_outdated(name)]
+        return result.assign({name: xr.full_like(result[name], fill_value(result[name].dtype)) for name in outdated})
 
     def _summarised(self, result: xr.Dataset, summary: Summary) -> xr.Dataset:
         for source, derive in self.derived.items():
