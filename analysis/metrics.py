@@ -96,42 +96,47 @@ class _Logits(NamedTuple):
         return np.where(np.isnan(self.values), 0, self.values)
 
     @property
-    def best(self) -> np.ndarray:
-        return self.filled.argmax(-1)
+    def best(self) -> xr.Variable:
+        return xr.Variable(self.dims, self.filled.argmax(-1))
 
-    def in_every_cell(self, by_trial: np.ndarray) -> np.ndarray:
-        return by_trial.reshape(-1, *[1] * (len(self.dims) - 1))
+    def aligned(self, other: xr.Variable, *more_dims: str) -> np.ndarray:
+        """Its values, with an axis for each of these dimensions."""
+        return other.set_dims((*self.dims, *more_dims)).values
 
-    def difference(self, anchor: np.ndarray) -> np.ndarray:
+    def difference(self, anchor: xr.Variable) -> np.ndarray:
         """Each trial's anchor's logit, less the mean of the others."""
-        own = np.take_along_axis(self.values, self.in_every_cell(anchor)[..., None], -1)[..., 0]
+        own = _at_choice(self.values, self.aligned(anchor))
         return own - (self.values.sum(-1) - own) / max(self.values.shape[-1] - 1, 1)
 
     def where_scored(self, values: np.ndarray) -> xr.Variable:
         return xr.Variable(self.dims, np.where(np.isnan(self.values).any(-1), np.nan, values))
 
 
-def _anchor(result: xr.Dataset) -> np.ndarray:
+def _at_choice(values: np.ndarray, choice: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(values, choice[..., None], -1)[..., 0]
+
+
+def _anchor(result: xr.Dataset) -> xr.Variable:
     """Each trial's correct choice, or else the clean pass's top one."""
     if "correct_choice" not in result:
         return _Logits.of(result, "clean_").best
     numbers = result.variables.get("choice_number", xr.Variable("choice", np.arange(result.sizes["choice"])))
-    is_correct = (result.variables["correct_choice"] == numbers).transpose(..., "choice").values
-    if not is_correct.any(-1).all():
+    is_correct = (result.variables["correct_choice"] == numbers).transpose(..., "choice")
+    if not is_correct.values.any(-1).all():
         raise StreambankError("This selection lacks the correct choice of some trials. Keep it, or drop those trials.")
-    return is_correct.argmax(-1)
+    return xr.Variable(is_correct.dims[:-1], is_correct.values.argmax(-1))
 
 
 def _choice_metrics(result: xr.Dataset, prefix: str) -> dict[str, _Metric]:
     logits, anchor = _Logits.of(result, prefix), _anchor(result)
-    best, original = logits.best, logits.in_every_cell(_Logits.of(result, "clean_").best)
+    best, original = logits.best.values, logits.aligned(_Logits.of(result, "clean_").best)
     found = {"logit_diff": (logits.difference(anchor), Range()), "change_rate": (best != original, RATE)}
     if "correct_choice" in result and result.sizes["choice"] > 1:
-        found["accuracy"] = best == logits.in_every_cell(anchor), RATE
+        found["accuracy"] = best == logits.aligned(anchor), RATE
     if "value" in result.coords:
-        worth, filled = result.variables["value"].values, logits.filled
+        worth, filled = logits.aligned(result.variables["value"], "choice"), logits.filled
         odds, low, high = np.exp(filled - filled.max(-1, keepdims=True)), float(worth.min()), float(worth.max())
-        found["top_confidence"] = worth[best], Range(low, high, high - low)
+        found["top_confidence"] = _at_choice(worth, best), Range(low, high, high - low)
         found["expected_confidence"] = (odds * worth).sum(-1) / odds.sum(-1), Range(low, high)
     return {
         name: _Metric(logits.where_scored(values), limits, name, is_level=name != "change_rate")

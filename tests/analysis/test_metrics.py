@@ -131,3 +131,10 @@ def test_a_summary_is_the_same_in_blocks_of_any_size(monkeypatch):
     for most in (1, 400, 600):  # one cell at a time; some knobs; one layer
         monkeypatch.setattr(metrics, "BLOCK_VALUES", (most, most))
         xr.testing.assert_allclose(sb.metrics(result), whole, rtol=1e-12)
+
+
+def test_results_that_are_stacked_keep_their_own_summaries():
+    parts = [made_up(seed=seed).assign_coords(value=("choice", [0, 0.5, 1])) for seed in (0, 1)]
+    stacked = sb.metrics(xr.concat(parts, "model"))
+    for name in ("logit_diff_change", "change_rate", "top_confidence_se", "logit_diff_recovery"):
+        np.testing.assert_allclose(stacked[name], [sb.metrics(part)[name] for part in parts])

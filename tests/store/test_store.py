@@ -189,7 +189,7 @@ def test_the_estimate_of_a_stores_size_is_its_size_on_disk(dtype, tmp_path):
     stored = sb.extract(model, **options, dtype=dtype, out=tmp_path / "acts")
     on_disk = sum(size for _, size in snapshot(tmp_path / "acts/resid/c").values())
     assert on_disk / stored.resid.size < (4 if dtype == "float32" else 2.4)
-    assert estimate == pytest.approx(on_disk, rel=0.1)
+    assert on_disk <= estimate < 1.2 * on_disk  # it decides whether the disk has room
 
 
 @pytest.mark.parametrize("name", ["store", "probe", "sweep"])
