@@ -11,7 +11,7 @@ import xarray as xr
 
 from streambank.errors import DamagedStoreError, StreambankError
 from streambank.store.plan import Plan, record_key
-from streambank.store.shards import parse_tail, shard_key
+from streambank.store.shards import array_name, parse_tail, shard_key
 from streambank.store.store import Store
 from streambank.store.tables import with_table
 
@@ -72,7 +72,7 @@ def _is_in_place(store: Store, job: int) -> bool:
     except (DamagedStoreError, FileNotFoundError):
         return False
     arrays = store.plan.with_pending().arrays
-    specs = [arrays[key.rpartition("/c/")[0]] for key in receipts]
+    specs = [arrays[array_name(key)] for key in receipts]
     ranges = [(key, each.size - spec.tail_bytes, each.size + 1) for (key, each), spec in zip(receipts.items(), specs)]
     tails = map(parse_tail, specs, store.files.read_ranges(ranges))
     return all(tail and tail.checksum == receipt.checksum for tail, receipt in zip(tails, receipts.values()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from streambank.errors import DamagedStoreError
 from streambank.store.plan import record_key
 from streambank.store.reader import StoredArray, table_key
-from streambank.store.shards import Receipt
+from streambank.store.shards import Receipt, array_name
 from streambank.store.store import Store
 
 
@@ -21,7 +21,7 @@ def find_damage(store: Store, *, deep: bool) -> Damage:
     damage = Damage()
     finished = store.finished
     committed = set(range(len(store.plan.jobs))) if finished else store.committed()
-    owned: dict[str, tuple[Receipt, int | None, str]] = {}
+    owned: dict[str, tuple[Receipt, int | None, str]] = {}  # by path: its receipt, its job, and the shard's own key
     for job in sorted(committed):
         try:
             owned |= {key: (receipt, job, key) for key, receipt in store.job_receipts(job).items()}
@@ -30,12 +30,13 @@ def find_damage(store: Store, *, deep: bool) -> Damage:
             damage.jobs.add(job)
     for shards in store.plan.table.values():
         for key, receipt in shards.items():
-            owned |= dict.fromkeys([table_key(receipt), *[key] * finished], (receipt, None, key))
+            copies = [table_key(receipt), key] if finished else [table_key(receipt)]
+            owned |= dict.fromkeys(copies, (receipt, None, key))
     sizes = store.files.sizes()
 
     def is_sound(path: str) -> bool:
         receipt, _, key = owned[path]
-        name = key.rpartition("/c/")[0]
+        name = array_name(key)
         spec = store.plan.arrays[name]
         if sizes.get(path) == receipt.size and (not deep or store.is_sound(spec, key, receipt, path)):
             return True

@@ -19,7 +19,7 @@ from streambank.store.on_demand import on_demand
 from streambank.store.plan import Plan, digest
 from streambank.store.ragged import Ragged, RaggedReader, is_mostly_padding
 from streambank.store.reader import StoredArray
-from streambank.store.shards import ArraySpec, Receipt
+from streambank.store.shards import ArraySpec, Receipt, array_name
 from streambank.store.store import Store
 from streambank.store.tables import DERIVED_VALUES, short_labels
 
@@ -101,7 +101,7 @@ def stored_arrays(store: Store) -> dict[str, StoredArray]:
     finished = store.finished
     shards: dict[str, dict[str, Receipt]] = {name: {} for name in store.plan.arrays}
     for key, receipt in store.receipts().items():
-        shards[key.rpartition("/c/")[0]][key] = receipt
+        shards[array_name(key)][key] = receipt
     return {
         name: StoredArray(store.files, name, spec, store.plan.table[name], from_copy=not finished)
         if name in store.plan.table

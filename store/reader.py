@@ -25,6 +25,7 @@ from streambank.store.shards import (
 )
 
 Selector = slice | np.ndarray
+CHUNKS_AT_ONCE = 32  # a bucket fetches them side by side, and all are held until they are decoded
 
 
 def table_key(receipt: Receipt) -> str:
@@ -82,8 +83,8 @@ class StoredArray:
                 else:
                     ranges.append((path, offset, offset + length))
                     places.append((target, source))
-        for at in range(0, len(ranges), 32):
-            for i, data in enumerate(self.files.read_ranges(ranges[at : at + 32]), at):
+        for at in range(0, len(ranges), CHUNKS_AT_ONCE):
+            for i, data in enumerate(self.files.read_ranges(ranges[at : at + CHUNKS_AT_ONCE]), at):
                 if not intact(data):
                     raise self._damage(ranges[i][0])
                 self._decode(data, out, *places[i])

@@ -16,6 +16,7 @@ Index = tuple[int, ...]
 ABSENT = 2**64 - 1
 LEVEL, BLOCK_BYTES = 1, 1 << 16
 _SEAL = struct.Struct("<16sQ")
+_CRC_RESIDUE = 0x48674BC7
 
 
 class Fill(NamedTuple):
@@ -94,13 +95,18 @@ def shard_key(name: str, shard: Index) -> str:
     return f"{name}/c/{'/'.join(map(str, shard))}"
 
 
+def array_name(key: str) -> str:
+    """The array that a shard's key belongs to."""
+    return key.rpartition("/c/")[0]
+
+
 def _with_crc(data: bytes) -> bytes:
     return data + crc32c(data).to_bytes(4, "little")
 
 
 def intact(data: bytes) -> bool:
     """Whether bytes end in their own CRC-32C, which makes the CRC of the whole a constant."""
-    return len(data) > 4 and crc32c(data) == 0x48674BC7
+    return len(data) > 4 and crc32c(data) == _CRC_RESIDUE
 
 
 def encode_chunk(spec: ArraySpec, values: np.ndarray) -> bytes:

@@ -1,5 +1,6 @@
 """`sb.generate`: batched answers, greedy or sampled, with their log-probabilities."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
@@ -75,7 +76,8 @@ def generate(
         name: (["trial", *dims], dtype) for name, (dims, dtype) in (own | choice_variables(choices)).items()
     }
     per_job = np.clip(count // JOBS, min(JOB_PROMPTS[0], PROMPTS_PER_STEP * max_new_tokens), JOB_PROMPTS[1])
-    block = {"trial": -(-count // -(-count // int(per_job)))}  # equal jobs of at most that size
+    n_jobs = math.ceil(count / per_job)
+    block = {"trial": math.ceil(count / n_jobs)}  # equal jobs of at most that size
 
     def job(region: dict[str, slice]) -> Job:
         return work.job(region, cost=len(work.rows[region["trial"]]))

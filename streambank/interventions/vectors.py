@@ -150,8 +150,9 @@ class Repeated:
 
     def __eq__(self, other: object) -> bool:
         """Trials under equal ops can share a prefix."""
-        is_same = isinstance(other, Repeated) and self.vectors is other.vectors
-        return is_same and isinstance(other, Repeated) and (self.row, self.times) == (other.row, other.times)
+        if not isinstance(other, Repeated):
+            return False
+        return self.vectors is other.vectors and (self.row, self.times) == (other.row, other.times)
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,13 +29,12 @@ class Measure(PreparedReadout, InStudyFiles):
 
 
 def prepare_measures(measures: Mapping[str, Measure] | None, scope: Scope) -> list[Measure]:
-    if not isinstance(measures or {}, Mapping) or not all(
-        isinstance(each, Measure) for each in (measures or {}).values()
-    ):
+    measures = measures or {}
+    if not isinstance(measures, Mapping) or not all(isinstance(each, Measure) for each in measures.values()):
         raise StreambankError("`measure` maps names to measures, as in measure={'kl': sb.KL()}.")
     found = []
-    for name, measure in (measures or {}).items():
-        others = [each for each in measures or {} if each != name]
+    for name, measure in measures.items():
+        others = [each for each in measures if each != name]
         if not str(name).isidentifier() or label_name(name) != name or name == "vector" or is_result_name(name, others):
             raise StreambankError(f"A result can't use {name!r} as a measure's name. Choose another word.")
         found.append(own := copy.copy(measure))
