@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from collections import Counter
+from itertools import product
 
 import programs
 import pytest
@@ -10,16 +12,17 @@ import tiny
 import transformers as hf
 
 from benchmarks import fake_gpu
-from streambank.workers.engine import attention, budget
+from streambank.workers.engine import attention, batched, budget, runner
 
 SPLIT = ["llama", "gemma3", "gemma2", "qwen3", "gpt-neox", "mixtral"]  # over two cards
-WAYS = ["packed", "plain", "gpu"]
+HYBRID_WAYS = [("qwen3.5", "gpu"), ("qwen3.5", "hooked"), ("lfm2", "alone"), *product(tiny.HYBRIDS, ["plain"])]
+# A model that can't be packed takes the plain way as it is.
+WAYS = [(name, way) for name in tiny.CONFIGS for way in ("packed", "plain", "gpu")[name in tiny.PLAIN :]]
 # Each architecture meets each way with another swept edit. More seeds: STREAMBANK_SEEDS=20.
 CASES = [
-    (name, way, 3 * i + j + 101 * repeat)
+    (name, way, i + 101 * repeat)
     for repeat in range(int(os.environ.get("STREAMBANK_SEEDS", 1)))
-    for i, name in enumerate(tiny.CONFIGS)
-    for j, way in enumerate(WAYS)
+    for i, (name, way) in enumerate(WAYS + HYBRID_WAYS)
 ]
 
 
@@ -28,6 +31,7 @@ def test_a_program_equals_plain_hooks(models, name, way, seed, tmp_path, monkeyp
     kinds = [kind for kind in programs.KINDS if kind != "knockout" or name not in tiny.NO_KNOCKOUT]
     folder, program = models(name), programs.Program(models(name), seed, kinds)
     monkeypatch.setattr(budget, "CPU_TOKENS", [30, 1024][seed % 2])
+    monkeypatch.setattr(batched, "LEAST_PASSES", 0)  # so that even a single cell goes on from a cache
     model = tiny.auto_class(hf.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
     with contextlib.ExitStack() as stack:
         if way == "gpu":
@@ -35,7 +39,11 @@ def test_a_program_equals_plain_hooks(models, name, way, seed, tmp_path, monkeyp
             fake_gpu.place(model, ref.blocks(model), 2 if name in SPLIT else 1)
             monkeypatch.setattr(attention, "FOLD_QUERIES", [4, 256][seed % 2])
         if way == "plain":
-            monkeypatch.setattr("streambank.workers.engine.runner.Runner._switch_length", lambda _: 0)
+            monkeypatch.setattr(runner, "check_fast_path", lambda *_: (None, Counter()))
+        if way == "alone":
+            monkeypatch.setattr(runner, "check_batching", lambda *_, **__: None)
+        if way == "hooked":
+            model.register_forward_hook(lambda *_: None)
         result = program.sweep(model=model)
         data = program.extract(tmp_path, model)
     is_packed = way != "plain" and name not in tiny.PLAIN

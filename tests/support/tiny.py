@@ -61,6 +61,14 @@ LLAMA4 = {
     "attention_chunk_size": 16,
 }
 GEMMA4 = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+DELTA = {  # Qwen 3.5's gated delta rule
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 
 def mistral3(**text):
@@ -98,8 +106,14 @@ CONFIGS = {
     "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 4, "n_head": 4, "initializer_range": 0.15}),
     "mamba": (hf.MambaConfig, {"hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}),
 }
+JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 4}
+HYBRIDS = {  # only some of their blocks have attention
+    "qwen3.5": (hf.Qwen3_5TextConfig, SHAPE | DELTA),
+    "jamba": (hf.JambaConfig, SHAPE | JAMBA),
+    "lfm2": (hf.Lfm2Config, SHAPE | {"layer_types": ["conv", "full_attention"] * 2}),
+}
 REAL = {"real-gpt2": "openai-community/gpt2", "real-smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-NO_KNOCKOUT = ["bloom", "mamba"]
+NO_KNOCKOUT = ["bloom", "mamba", *HYBRIDS]
 PLAIN = ["gemma4-shared", *NO_KNOCKOUT]
 
 
@@ -129,7 +143,7 @@ def make_tokenizer(texts=None, size=400):
 
 def save_model(folder, name, seed=0, tokenizer=None, **changes):
     tokenizer = tokenizer or make_tokenizer()
-    make, options = CONFIGS[name]
+    make, options = (CONFIGS | HYBRIDS)[name]
     ids = {"vocab_size": len(tokenizer) + 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     torch.manual_seed(seed)
     config = make(**options | ids | changes)

@@ -12,7 +12,7 @@ from streambank.workers.executors.local_model import runner_of
 from streambank.workers.model.spec import resolve
 
 
-@pytest.fixture(scope="module", params=[*tiny.CONFIGS, *REAL])
+@pytest.fixture(scope="module", params=[*tiny.CONFIGS, "qwen3.5", *REAL])
 def case(request, models, tmp_path_factory):
     name = models(request.param)
     rows = tiny.make_rows(3 if request.param in REAL else 5)

@@ -10,6 +10,7 @@ from torch import nn
 
 from streambank.workers.engine.attention import FOLD_QUERIES
 from streambank.workers.engine.bundles import PADDING_PAIRS, SIZE_STEP
+from streambank.workers.engine.caches import CacheBytes
 from streambank.workers.engine.runs import Cut, Run, within
 from streambank.workers.model.devices import free_bytes
 from streambank.workers.model.sites import Site
@@ -22,6 +23,7 @@ CPU_TOKENS, GPU_TOKENS = 1024, 8192  # in a pass: the fewest at which the matrix
 GPU_SHARE = 1 / 3  # of free memory, for what lasts beyond one layer; the rest is for a layer's own temporaries
 CPU_SHARE, CPU_BYTES = 1 / 8, 5 << 27  # other workers share a machine's memory, and a larger bank is no faster
 MASK_SHARE = 1 / 5  # of that budget, for a pass's attention masks; the rest is for the bank
+CACHE_SHARE = 2 / 5  # half of the bank's, for the model's own cache, where that is used
 CPU_LOGITS = 1 << 22  # unembedded at once: larger tensors are mapped anew each time, and their pages faulted in
 CPU_LOGIT_ROWS = 64  # or these many rows, since with fewer the product waits for the weights
 GRAPH_WIDTHS, GRAPH_PATTERNS = 30, 4  # of the stream and of attention, that a block keeps for a backward pass
@@ -32,7 +34,7 @@ class Budget:
     """Every limit is halved when memory runs out, until the job ends."""
 
     def __init__(self, model: "PreTrainedModel", blocks: nn.ModuleList, key_bytes: Counter[torch.device]) -> None:
-        config = model.config.get_text_config()
+        config, self.cache_bytes = model.config.get_text_config(), CacheBytes()
         self.devices = [next(block.parameters()).device for block in blocks]
         self.on_gpu, self.key_bytes, self.scale = self.devices[0].type != "cpu", key_bytes, 1.0
         self.bytes = {device: _share(device) for device in {*self.devices, *key_bytes}}
@@ -52,7 +54,16 @@ class Budget:
         for site in sites:
             per_token[self.devices[site.layer]] += self.width(site) * self.itemsize
         room = min(size / max(per_token[device], 1) for device, size in self.bytes.items())
-        return int(room * (1 - MASK_SHARE) * self.scale)
+        return int(room * (1 - MASK_SHARE - CACHE_SHARE * any(self.cache_bytes)) * self.scale)
+
+    def cache_share(self, length: int) -> float:
+        """How much a run this long takes of the room for the model's own cache."""
+        size = self.cache_bytes.state + length * self.cache_bytes.token
+        return size / (CACHE_SHARE * min(self.bytes.values()) * self.scale)
+
+    def generations(self, runs: Sequence[Run], steps: int) -> Iterator[slice]:
+        """Consecutive runs whose caches fit together, with their twins', after these many more tokens."""
+        return within([self.cache_share(len(run.tokens) + steps) * (2 if run.unedited else 1) for run in runs], 1)
 
     def gradient_tokens(self, length: int) -> int:
         """In one differentiated pass of prompts this long, whose graph holds all layers' temporaries."""

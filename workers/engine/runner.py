@@ -4,18 +4,20 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import torch
 
 from streambank.errors import StreambankError
+from streambank.workers.engine.batched import BatchedEngine, Shortcuts
 from streambank.workers.engine.budget import Budget
-from streambank.workers.engine.check import check_fast_path
+from streambank.workers.engine.check import Batching, check_batching, check_fast_path
 from streambank.workers.engine.packed import PackedEngine, PackedModel
 from streambank.workers.engine.plain import PlainEngine
 from streambank.workers.engine.runs import take_within
 from streambank.workers.model.devices import is_out_of_memory, release_memory
-from streambank.workers.model.kernels import attention_kernels, steady_memory
+from streambank.workers.model.kernels import attention_kernels, faster_forwards, steady_memory
 from streambank.workers.model.loading import load_model
 from streambank.workers.model.lock import MODEL_LOCK
 from streambank.workers.model.modules import find_blocks
@@ -36,15 +38,34 @@ class Runner:
         self.device = self.model.get_input_embeddings().weight.device
         self.packed, key_bytes = self._fast_path()
         self.budget = Budget(self.model, self.blocks, key_bytes)
+        if self.packed is None and self.batching:
+            self.budget.cache_bytes = self.batching.cache_bytes
         self.engines: set[str] = set()  # those that the current job has used
 
     def _fast_path(self) -> tuple[PackedModel | None, Counter[torch.device]]:
         if self.spec.is_hooked:
             log.warning("This model has hooks or modules of your own, so it gets plain full passes, which are slower.")
             return None, Counter()
+        with self._checking():
+            return check_fast_path(self.model, self.blocks, self.spec.name)
+
+    @cached_property
+    def batching(self) -> Batching | None:
+        """How plain passes may be batched. A packed model is checked for that only once a job needs them."""
+        if self.spec.is_hooked:
+            return None
+        with self._checking():
+            if self.packed:  # its kernels may hold a second copy of the weights, so they are shared
+                kernels = [change for change in self.packed.changes if change[1] == "forward"]
+            else:
+                kernels = [(module, "forward", forward) for module, forward in faster_forwards(self.model)]
+            return check_batching(self.model, self.blocks, kernels, with_cache=self.packed is None)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
         try:
             with self._undisturbed():
-                return check_fast_path(self.model, self.blocks, self.spec.name)
+                yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -84,11 +105,19 @@ class Runner:
         engine: Engine
         edits_pattern = any(site.part == Part.PATTERN for site in edited)  # fused attention has none to edit
         if self.packed is None or edits_pattern or longest >= self._switch_length():
-            engine = PlainEngine(self.model, self.blocks, stepwise=self.spec.is_hooked)
+            engine = self._plain_engine(longest)
         else:
             engine = PackedEngine(self.packed, capacity)
         self.engines.add(engine.name)
         return engine
+
+    def _plain_engine(self, longest: int) -> PlainEngine:
+        if self.batching is None:
+            return PlainEngine(self.model, self.blocks, stepwise=self.spec.is_hooked)
+        shortcuts = self.batching.shortcuts
+        if longest >= self._switch_length():  # padding and a cache both change the length that the model sees
+            shortcuts = Shortcuts(shortcuts.entries)
+        return BatchedEngine(self.batching.model, shortcuts, self.budget)
 
     def _switch_length(self) -> float:
         """From this length on, a token's result depends on the sequence that it is computed in."""
@@ -96,6 +125,8 @@ class Runner:
         rope = getattr(config, "rope_parameters", None) or {}
         kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]  # or one for each type of layer
         lengths = [each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope"]
+        if any(each.get("rope_type") == "dynamic" for each in kinds):
+            lengths.append(config.max_position_embeddings + 1)
         return min([*lengths, getattr(config, "floor_scale", None) or float("inf")])
 
     def batches(self, sizes: Sequence[int], limit: Callable[[], int], work: Callable[[slice], T]) -> Iterator[T]:

@@ -60,9 +60,13 @@ class Decoding(PreparedReadout):
 
     def finish(self, reader: "Reader", batch: "Batch", entries: Sequence["Entry"]) -> None:
         """Fill in the later steps of these entries, whose runs are kept."""
+        reader.flush()
+        for part in batch.budget.generations([entry.run for entry in entries], self.max_new_tokens):
+            self._generate(reader, batch, entries[part])
+
+    def _generate(self, reader: "Reader", batch: "Batch", entries: Sequence["Entry"]) -> None:
         from streambank.workers.jobs.reader import require_finite
 
-        reader.flush()
         tokens, logprobs = (
             [reader.found[entry.prefix + name][entry.at] for entry in entries]
             for name in ("generated", "token_logprob")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 BlockOutput = Tensor | tuple[Tensor, ...] | list[Tensor]
 Output = TypeVar("Output", bound=BlockOutput)
+Change = tuple[object, str, object]  # an attribute's owner, its name, and another value for it
 _ABSENT = object()
 
 
@@ -45,6 +46,11 @@ def mixes_tokens_outside_attention(blocks: nn.ModuleList) -> bool:
     return any(isinstance(module, nn.Conv1d) for module in blocks.modules())
 
 
+def limits_experts(blocks: nn.ModuleList) -> bool:
+    """Whether an expert may turn tokens away once it is full, so that a token's result depends on its batch."""
+    return any("capacity" in name for module in blocks.modules() for name in vars(module))
+
+
 def hidden_of(output: BlockOutput) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
@@ -56,8 +62,8 @@ def with_hidden(output: Output, hidden: Tensor) -> Output:
 
 
 @contextlib.contextmanager
-def attributes(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
-    """Give objects other attributes for a while, such as another `forward`. Each change is (owner, name, value)."""
+def attributes(changes: Iterable[Change]) -> Iterator[None]:
+    """Give objects other attributes for a while, such as another `forward`."""
     saved = []
     try:
         for owner, name, value in changes:
@@ -72,7 +78,7 @@ def attributes(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
                 held[name] = previous
 
 
-def attention_by(model: "PreTrainedModel", implementation: str) -> tuple[object, str, object]:
+def attention_by(model: "PreTrainedModel", implementation: str) -> Change:
     """The change, for `attributes`, that gives a model another attention function."""
     return model.config.get_text_config(), "_attn_implementation_internal", implementation
 
