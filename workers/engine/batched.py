@@ -60,13 +60,13 @@ class BatchedModel:
     def faster(self) -> contextlib.AbstractContextManager[None]:
         return attributes(() if torch.is_grad_enabled() else self.kernels)  # oneDNN's gradients are wrong
 
-    def skipping(self, count: int, stream: Tensor) -> contextlib.AbstractContextManager[None]:
-        """The first `count` blocks compute nothing, and give this stream."""
+    def skipping(self, count: int, stream: Tensor) -> list[Change]:
+        """With these changes the first `count` blocks compute nothing, and give this stream."""
 
         def giving(form: BlockOutput) -> Callable[..., BlockOutput]:
             return lambda *_, **__: with_hidden(form, stream)
 
-        return attributes((block, "forward", giving(form)) for block, form in zip(self.blocks, self.forms[:count]))
+        return [(block, "forward", giving(form)) for block, form in zip(self.blocks, self.forms[:count])]
 
     def unembed(self, output: Tensor, targets: Tensor) -> Tensor:
         """The model's own final norm, unembedding and soft-capping, on rows of the last block's output."""
@@ -74,7 +74,7 @@ class BatchedModel:
         ids = torch.zeros((len(output), 1), dtype=torch.long, device=device)
         with (
             self.faster(),
-            self.skipping(len(self.blocks), output[:, None]),
+            attributes(self.skipping(len(self.blocks), output[:, None])),
             widening(self.model.dtype, device),
             head.register_forward_pre_hook(lambda _, args: (args[0].transpose(0, 1).contiguous(), *args[1:])),
             float32_head(self.model, targets),
@@ -123,8 +123,7 @@ class BatchedEngine(PlainEngine):
         else:
             for site in _skipped(request.watched, entry):
                 feed.note(site, self._of_bases(rows, site).flatten(0, 1))
-            with self.batched.skipping(entry.next_block, self._of_bases(rows, entry)):
-                feed.call()
+            feed.call(skipping=self.batched.skipping(entry.next_block, self._of_bases(rows, entry)))
         if holds and past:
             self.cached.update({row.run: (past, i) for i, row in enumerate(rows)})
 

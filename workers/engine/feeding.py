@@ -18,7 +18,7 @@ from streambank.workers.engine.eager import cut_mask, opened_attention, streamin
 from streambank.workers.engine.editing import Borrow, Editing
 from streambank.workers.engine.runs import Capture, Run
 from streambank.workers.model.devices import upload
-from streambank.workers.model.modules import Stop, float32_head
+from streambank.workers.model.modules import Change, Stop, attributes, float32_head
 from streambank.workers.model.sites import EMBED, Site
 from streambank.workers.model.widening import widening
 
@@ -87,7 +87,7 @@ class _Share:
 class Feed:
     """The rows are padded on the right, where a causal model needs no mask; with a `past`, on the left.
 
-    If the caller skips the blocks up to the site `entry`, it must `note` the watched sites among them.
+    A caller that is `skipping` the blocks up to the site `entry` must `note` the watched sites among them.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Feed:
         self.shares = [_Share(*each, rows, self.origins) for each in zip(request.captures, request.first_places)]
         self.last: Site | None = None
 
-    def call(self, whole: bool = False, is_hooked: bool = False) -> None:
+    def call(self, whole: bool = False, is_hooked: bool = False, skipping: Sequence[Change] = ()) -> None:
         """It ends at the last watched site, unless logits are wanted, or the `whole` pass, as to fill a cache."""
         output = next((share for share in self.shares if not share.capture.sites), None)
         if output is None and not whole:
@@ -124,6 +124,7 @@ class Feed:
             hooks.enter_context(opened_attention(self.model, self.blocks, sites, self._visit, self._mask))
             hooks.enter_context(widening(self.model.dtype, self.device))
             hooks.enter_context(streaming(self.model, self.blocks, self._leave))
+            hooks.enter_context(attributes(skipping))  # not earlier: `tapping` may try the whole model
             wanted = hooks.enter_context(self._unembedding(output, is_hooked))
             found = self.model(**self._inputs())
             if self.past is not None:
