@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from itertools import product
 
+import inside
 import programs
 import pytest
 import reference as ref
@@ -29,7 +30,8 @@ CASES = [
 @pytest.mark.parametrize(("name", "way", "seed"), CASES)
 def test_a_program_equals_plain_hooks(models, name, way, seed, tmp_path, monkeypatch):
     kinds = [kind for kind in programs.KINDS if kind != "knockout" or name not in tiny.NO_KNOCKOUT]
-    folder, program = models(name), programs.Program(models(name), seed, kinds)
+    inner = ("attn", "mlp") if name not in tiny.HYBRIDS and "mlp" in inside.sites_of(name) else ()
+    folder, program = models(name), programs.Program(models(name), seed, kinds, inner=inner)
     monkeypatch.setattr(budget, "CPU_TOKENS", [30, 1024][seed % 2])
     monkeypatch.setattr(batched, "LEAST_PASSES", 0)  # so that even a single cell goes on from a cache
     model = tiny.auto_class(hf.AutoConfig.from_pretrained(folder)).from_pretrained(folder)

@@ -1,9 +1,12 @@
 """Seeded random programs of edits, each as streambank takes it and as plain hooks do it."""
 
+import contextlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 
+import inside
 import numpy as np
 import reference as ref
 import tiny
@@ -38,10 +41,18 @@ def in_turn(hooks, *args):
         hook(*args)
 
 
+def visit_output(place, edits, seen, _, __, out):
+    values = (out[0] if isinstance(out, tuple) else out).clone()
+    in_turn(edits, values.view(-1, WIDTH))
+    seen[place] = values.view(-1, WIDTH).numpy().copy()
+    return (values, *out[1:]) if isinstance(out, tuple) else values
+
+
 @dataclass
 class Hooks:
-    """What plain hooks are to do to one prompt, in order."""
+    """What plain hooks are to do to one prompt, in order. A place is a layer, or (site, layer) inside a block."""
 
+    sites: tuple = ()  # inside the blocks, that are seen
     stream: dict = field(default_factory=lambda: defaultdict(list))
     tables: list = field(default_factory=list)
     cut: dict = field(default_factory=lambda: defaultdict(list))
@@ -49,16 +60,23 @@ class Hooks:
     def run(self, name, ids):
         edits = {layer: partial(in_turn, own) for layer, own in self.stream.items()}
         tables = partial(in_turn, self.tables)
-        return ref.run(name, ids, edits, tables, self.cut, rows=slice(None))
+        seen = {}
+        with contextlib.ExitStack() as hooks:
+            for site, (layer, block) in product(self.sites, enumerate(ref.blocks(ref.load(name)))):
+                visit = partial(visit_output, (site, layer), self.stream[site, layer], seen)
+                hooks.enter_context(inside.module_of(block, site).register_forward_hook(visit))
+            logits, stream = ref.run(name, ids, edits, tables, self.cut, rows=slice(None))
+        return logits, stream | seen
 
 
 class Step:
     """One edit of a program."""
 
-    def __init__(self, draw, kind, trials):
+    def __init__(self, draw, kind, trials, inner):
         self.kind, self.trials, self.count = kind, trials, trials.sizes["trial"]
-        sites = [0, 1, 2, 3] if kind == "knockout" else ["embed", 0, 1, 2, 3]
-        self.layers = [sites[i] for i in np.sort(draw.permutation(len(sites))[: draw.integers(1, 3)])]
+        self.site = [None, *inner][draw.integers(1 + len(inner))] if inner and kind != "knockout" else None
+        layers = [0, 1, 2, 3] if kind == "knockout" or self.site else ["embed", 0, 1, 2, 3]
+        self.layers = [layers[i] for i in np.sort(draw.permutation(len(layers))[: draw.integers(1, 3)])]
         self.places = PLACES[draw.integers(len(PLACES))]
         self.places = {"swap": ["answer[-1]", "PANL"], "knockout": ["FCC", "CC"]}.get(kind, self.places)
         self.key = ["question", "answer"][draw.integers(2)]
@@ -83,13 +101,13 @@ class Step:
 
     def fixed(self):
         return self.edit().at(
-            self.layers, None if self.kind == "knockout" else self.places, during_generation=self.onward
+            self.layers, None if self.kind == "knockout" else self.places, site=self.site, during_generation=self.onward
         )
 
     def cell(self):
         self.onward = False
         return {"layers": {"cell": self.layers}} | (
-            {} if self.kind == "knockout" else {"positions": {"at": self.places}}
+            {} if self.kind == "knockout" else {"positions": {"at": self.places}, "site": self.site}
         )
 
     def corrupt(self, hooks, row):
@@ -106,27 +124,29 @@ class Step:
             if self.kind == "knockout":
                 hooks.cut[layer] += [(q, k) for q in own + later for k in ref.span_of(self.trials, row, self.key)]
                 continue
-            change = self._change(name, row, ids, layer, number, own + later, clean)
+            place = (self.site, layer) if self.site else layer
+            change = self._change(name, row, ids, place, number, own + later, clean)
 
             def hook(hidden, change=change):
                 for at in [own, *([token] for token in later)] if self.kind == "apply" else [own + later]:
                     hidden[at] = change(hidden[at])
 
-            hooks.stream[layer].append(hook)
+            hooks.stream[place].append(hook)
 
-    def _change(self, name, row, ids, layer, number, at, clean):
+    def _change(self, name, row, ids, place, number, at, clean):
+        unedited = partial(Hooks((self.site,) if self.site else ()).run, name)
         vectors = torch.tensor(self.vectors)
         onto = torch.linalg.pinv(vectors) @ vectors
         if self.kind == "swap":
             donor = self.donors[row]
-            theirs = ref.run(name, ref.ids_of(self.trials, donor))[1][layer][tokens_of(self.trials, donor, self.places)]
+            theirs = unedited(ref.ids_of(self.trials, donor))[1][place][tokens_of(self.trials, donor, self.places)]
             return lambda x: x + (torch.tensor(theirs) - x) @ (onto if self.seed % 2 else torch.eye(WIDTH))
         if self.kind == "noise":  # the stream that the manual gives: by seed, prompt, repeat, site and token
             seeds = [[self.seed, int(self.trials.prompt_id.values[row], 16), 0, number, i] for i in range(len(at))]
             noise = np.array([np.random.default_rng(each).standard_normal(WIDTH, np.float32) for each in seeds])
             return lambda x: x + 0.3 * torch.tensor(noise)
         if self.kind in ("freeze", "restore"):
-            held = torch.tensor((ref.run(name, ids)[1] if self.kind == "freeze" else clean)[layer][at])
+            held = torch.tensor((unedited(ids)[1] if self.kind == "freeze" else clean)[place][at])
             return lambda _: held
         return {
             "steer": lambda x: x + 2 * vectors[0],
@@ -138,14 +158,14 @@ class Step:
 
 
 class Program:
-    """Up to three fixed edits and a swept one, read in every way."""
+    """Up to three fixed edits and a swept one, read in every way. Some are at the `inner` sites."""
 
-    def __init__(self, name, seed, kinds=KINDS, rows=3):
-        draw, self.name = np.random.default_rng(seed), name
+    def __init__(self, name, seed, kinds=KINDS, rows=3, inner=()):
+        draw, self.name, self.inner = np.random.default_rng(seed), name, inner
         template = "Say how sure you are. " * int(draw.choice([0, 0, 12])) + tiny.TEMPLATE
         self.trials = sb.tokenize(name, tiny.make_rows(rows, seed), template=template).load()
-        self.fixed = [Step(draw, kind, self.trials) for kind in draw.choice(kinds, draw.integers(4))]
-        self.swept = Step(draw, kinds[seed % len(kinds)], self.trials)
+        self.fixed = [Step(draw, kind, self.trials, inner) for kind in draw.choice(kinds, draw.integers(4))]
+        self.swept = Step(draw, kinds[seed % len(kinds)], self.trials, inner)
         self.direction, self.site = draw.normal(size=WIDTH), ["embed", 1, 3][draw.integers(3)]
         self.cell, self.rows = self.swept.cell(), range(rows)
 
@@ -156,10 +176,11 @@ class Program:
 
     def expected(self, row, later=(), prefix=""):
         """Log-probabilities at each token, and the stream, of the edited, clean or corrupt pass."""
-        prompt, hooks = ref.ids_of(self.trials, row), Hooks()
+        prompt, hooks = ref.ids_of(self.trials, row), Hooks(self.inner)
         ids = [*prompt, *later]
         for step in self.fixed:
-            step.add_to(hooks, self.name, row, ids, ref.run(self.name, prompt)[1] if step.kind == "restore" else None)
+            clean = Hooks(self.inner).run(self.name, prompt)[1] if step.kind == "restore" else None
+            step.add_to(hooks, self.name, row, ids, clean)
         if prefix == "corrupt_":
             self.swept.corrupt(hooks, row)
         elif prefix == "":
@@ -200,6 +221,7 @@ class Program:
     def check_extraction(self, data):
         assert len(data.attrs["edits"]) == len(self.fixed)
         for row, found in zip(self.rows, sb.tokens(data).values):
-            stream = np.stack(list(self.expected(row, prefix="clean_")[1].values()))
+            seen = self.expected(row, prefix="clean_")[1]
+            stream = np.stack([seen[layer] for layer in ["embed", 0, 1, 2, 3]])
             np.testing.assert_allclose(found[:, : stream.shape[1]], stream, atol=5e-3)
             np.testing.assert_allclose(data.resid[row, :, 0], stream[:, -1], atol=5e-3)

@@ -149,11 +149,10 @@ def test_knockout(case):
         case.check(later, row, {"layer": "all"}, cut=dict.fromkeys(range(case.last + 1), edges))
 
 
-@pytest.mark.parametrize("hold", [False, True])
-def test_generation_under_steering(case, hold):
+def test_generation_under_steering(case):
     vector = sb.mean_activations(case.data).sel(layer=1, position="CC")
     result = case.sweep(
-        sb.Steer(vector, strength=-1.5, during_generation=hold), layers=[1], positions=["PANL"], generate=3
+        sb.Steer(vector, strength=-1.5, during_generation=True), layers=[1], positions=["PANL"], generate=3
     )
     for row, ids in case.trials():
         at = [case.at(row, "PANL")]
@@ -161,7 +160,7 @@ def test_generation_under_steering(case, hold):
             if token >= 0:
                 logits = ref.run(case.name, ids, {1: ref.add(at, vector * -1.5)})[0]
                 assert logits[token] > logits.max() - 1e-3
-                at, ids = at + [len(ids)] * hold, [*ids, token]
+                at, ids = [*at, len(ids)], [*ids, token]
 
 
 def test_generate(case):

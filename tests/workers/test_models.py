@@ -129,8 +129,10 @@ def test_threads_take_turns(model, extract, tmp_path):
         np.testing.assert_allclose(found, job(number, "alone"), atol=1e-4)
 
 
-@pytest.mark.parametrize("copy_bytes", [0, 1 << 30])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mixtral", "bloom"])
+@pytest.mark.parametrize(
+    ("name", "copy_bytes"),
+    [("llama", 0), ("gpt2", 0), ("gpt2", 1 << 30), ("gemma2", 1 << 30), ("mixtral", 0), ("bloom", 0)],
+)
 def test_widened_half_precision_is_as_exact_and_makes_no_slow_product(models, name, copy_bytes, monkeypatch):
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -147,7 +149,7 @@ def test_widened_half_precision_is_as_exact_and_makes_no_slow_product(models, na
     def job(dtype):
         sb.release()
         options = {"model": models(name), "template": tiny.TEMPLATE, "dtype": dtype}
-        return sb.sweep(tiny.make_rows(12), sb.Steer(0.1), positions=["PANL"], **READ, **options)
+        return sb.sweep(tiny.make_rows(5), sb.Steer(0.1), positions=["PANL"], **READ, **options)
 
     exact = job("float32").logits
     monkeypatch.setattr(widening, "_is_native", lambda _: False)

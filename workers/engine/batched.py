@@ -153,7 +153,7 @@ class BatchedEngine(PlainEngine):
     def _may_resume(self, row: Row, request: Request) -> bool:
         """Whether a cache of its base's first tokens can stand for its own."""
         run = row.run
-        if not run.start or run.size > self.shortcuts.after_cache or torch.is_grad_enabled():
+        if not run.start or run.size > self.shortcuts.after_cache:
             return False
         opens_attention = any(site.part.is_in_attention for site in (*request.watched, *(e.site for e in run.edits)))
         joint = [edit.tokens for edit in run.edits if isinstance(edit.op, Op) and not edit.op.tokenwise]
