@@ -274,9 +274,9 @@ def test_a_screen_has_the_largest_cells_exact_and_says_which(model, tmp_path):
 def test_a_screen_widens_when_its_estimates_mislead(model, monkeypatch):
     from streambank.workers.jobs import estimates
 
-    case, gradients = Case(model), estimates._gradients
+    case, gradients = Case(model), estimates.gradients_of
     exact = abs(case.sweep(case.swap, site="neurons", layers=[2, 3]).logit_diff_change.values.ravel())
-    monkeypatch.setattr(estimates, "_gradients", lambda *a: {k: v.flip(2) for k, v in gradients(*a).items()})
+    monkeypatch.setattr(estimates, "gradients_of", lambda *a: {k: v.flip(2) for k, v in gradients(*a).items()})
     found = case.sweep(case.swap, site="neurons", layers=[2, 3], method="screen", top=5)
     assert found.exact.values.ravel()[np.argsort(-exact)[:5]].all() and found.screen_agreement < 0.6
 

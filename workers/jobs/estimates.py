@@ -13,35 +13,16 @@ from torch import Tensor
 from streambank.workers.engine.gradients import GradientPass, GradientPasses
 from streambank.workers.engine.prefixes import Prefixes
 from streambank.workers.engine.runner import Runner
-from streambank.workers.engine.runs import NO_TOKENS, Capture, Op, Run
+from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Run
 from streambank.workers.jobs.batch import Batch
 from streambank.workers.jobs.cells import Cell, Placed, Trial
 from streambank.workers.jobs.changes import Changes, edited_from
 from streambank.workers.jobs.passes import Passes
 from streambank.workers.jobs.reader import CLEAN, Entry, require_finite
-from streambank.workers.jobs.readouts import PreparedReadout, Rows, TopToken
+from streambank.workers.jobs.readouts import PreparedReadout, Rows
+from streambank.workers.jobs.slopes import Measured, Output, gradients_of, outputs_of
 from streambank.workers.model.devices import upload
-from streambank.workers.model.sites import Part, Site
-
-STEP = 1e-6  # by which a readout's own arithmetic, in float64, is differenced
-NOT_ESTIMATED = ("choice_prob",)  # it would cost a backward pass, and a probability is far from linear
-
-
-class _Output(NamedTuple):
-    """One number of a readout, for all the trials of a pass."""
-
-    name: str
-    place: tuple[int, ...]  # in its variable, such as a choice
-    measured: Tensor  # what the readout measured, in the graph
-    weights: np.ndarray  # of that shape: the number's derivatives
-
-
-class _Measured(NamedTuple):
-    """What a readout measured in a pass."""
-
-    readout: PreparedReadout
-    values: Tensor  # in the graph
-    rows: Sequence[np.ndarray]  # each trial's own
+from streambank.workers.model.sites import TOKEN_EMBEDDING, Part, Site
 
 
 class _Traced(NamedTuple):
@@ -68,7 +49,7 @@ class Estimates(Passes):
         assert swept is not None
         super().__init__(runner, trials, readouts, None, fixed, swept)
         self.steps, self.keeps_cells = steps, False
-        # A user's hooks must see the calls of an exact sweep, and some edits need the clean pass to be made first.
+        # A user's hooks must see an exact sweep's clean calls, and some edits need the clean pass to be made first.
         needs_clean = runner.spec.is_hooked or swept.intervention.borrows_clean or swept.intervention.corrupts
         self.gives_clean: np.ndarray = np.asarray(swept.present.any(1)) & (not needs_clean)  # by trial
 
@@ -102,7 +83,9 @@ class Estimates(Passes):
         if is_packed:
             cells, start = edited_from(swept, cells)
             read = [parts[()][0], *(tokens[trial.number] for _, _, tokens in self.reader.at_sites)]
-            start = _before_joint_edits(base, int(np.concatenate(read).min(initial=start)))
+            first = np.concatenate(read).min(initial=start, keepdims=True)
+            # A run that is edited there starts earlier, if a fixed edit takes that token together with others.
+            start = base.edited([Edit(TOKEN_EMBEDDING, first, Op(torch.clone))]).start
         opening: Run | None = base
         if self.gives_clean[trial.number]:  # so `base` itself is never run
             is_new = start > base.start
@@ -131,9 +114,9 @@ class Estimates(Passes):
         patterns = [Site(site.layer, Part.PATTERN) for site in swept.sites if site.part == Part.ATTENTION]
         measured = self._forward(model, trials, [*swept.sites, *patterns], {})
         self._record_clean(trials, measured)
-        outputs = _outputs(measured, trials)
+        outputs = outputs_of(measured, trials)
         values = {site: each.detach() for site, each in model.values.items()}
-        gradients = {} if self.steps else _gradients(model, outputs, swept.sites)
+        gradients = {} if self.steps else gradients_of(model, outputs, swept.sites)
         effects = np.zeros((len(trials), *swept.shape, len(outputs)), np.float32)
         is_edited = np.zeros(effects.shape[:-1], np.int8)
         for row, *variant in np.ndindex(len(swept.layers), *swept.variants):
@@ -153,8 +136,8 @@ class Estimates(Passes):
         """The mean gradient at the middle of each step."""
         total: dict[Site, Tensor | float] = defaultdict(float)
         for share in (np.arange(self.steps) + 0.5) / self.steps:
-            outputs = _outputs(self._forward(model, trials, changes.sites, changes.shifts(share)), trials)
-            for site, gradient in _gradients(model, outputs, changes.sites).items():
+            outputs = outputs_of(self._forward(model, trials, changes.sites, changes.shifts(share)), trials)
+            for site, gradient in gradients_of(model, outputs, changes.sites).items():
                 rate = 1 / (1 - share) if site.part == Part.ATTENTION else 1  # a cut's scores move by log(1 - share)
                 total[site] += gradient.float() * (rate / self.steps)
         return {site: torch.as_tensor(each) for site, each in total.items()}
@@ -162,7 +145,7 @@ class Estimates(Passes):
     @torch.enable_grad()
     def _forward(
         self, model: GradientPass, trials: Sequence[Trial], sites: Collection[Site], shifts: Mapping[Site, Tensor]
-    ) -> list[_Measured]:
+    ) -> list[Measured]:
         reader, needs = self.reader, [self.reader.needs[trial.number] for trial in trials]
         tokens, targets = zip(*(part for own in needs for part in own.parts.values()))
         logits = model.forward(
@@ -175,17 +158,17 @@ class Estimates(Passes):
         for i, (readout, column) in enumerate(zip(reader.of_logits, reader.columns)):
             rows.targets = all_targets[:, column]
             own_rows = [start + own.rows[i] for start, own in zip(starts, needs)]
-            found.append(_Measured(readout, readout.measure(rows), own_rows))
+            found.append(Measured(readout, readout.measure(rows), own_rows))
         prompts = np.cumsum([0, *(len(own.parts) for own in needs[:-1])])  # each trial's first run
         for readout, site, read in reader.at_sites:
             read = [first + read[trial.number] for first, trial in zip(model.first_rows[prompts], trials)]
             values = model.values[site][upload(np.concatenate(read), model.values[site].device)].float()
             measured = readout.measure(Rows(values, [trial for trial, own in zip(trials, read) for _ in own]))
             own_rows = np.split(np.arange(len(values)), np.cumsum(list(map(len, read)))[:-1])
-            found.append(_Measured(readout, measured, own_rows))
+            found.append(Measured(readout, measured, own_rows))
         return found
 
-    def _record_clean(self, trials: Sequence[Trial], measured: Sequence[_Measured]) -> None:
+    def _record_clean(self, trials: Sequence[Trial], measured: Sequence[Measured]) -> None:
         for readout, on_device, rows in measured:
             values = on_device.detach().cpu().numpy()
             for trial, own in zip(trials, rows):
@@ -197,7 +180,7 @@ class Estimates(Passes):
         self,
         swept: Placed,
         trials: Sequence[Trial],
-        outputs: Sequence[_Output],
+        outputs: Sequence[Output],
         effects: np.ndarray,
         edited: np.ndarray,
     ) -> None:
@@ -212,45 +195,3 @@ class Estimates(Passes):
         reader.variable("", "is_edited", np.empty(0, np.int8))[numbers] = edited
         top = reader.found[f"{CLEAN}top_token"]  # no null edit is run, but this tells which trials have each position
         reader.variable("null_", "top_token", top)[numbers] = np.where(present, top[numbers, None], -1)
-
-
-def _before_joint_edits(run: Run, start: int) -> int:
-    """An op that takes its tokens together must be given them all in one pass."""
-    joint = [edit for edit in run.edits if isinstance(edit.op, Op) and not edit.op.tokenwise]
-    for edit in sorted(joint, key=lambda edit: -edit.tokens[-1]):
-        if edit.tokens[-1] >= start:
-            start = min(start, int(edit.tokens[0]))
-    return start
-
-
-def _outputs(measured: Sequence[_Measured], trials: Sequence[Trial]) -> list[_Output]:
-    return [output for each in measured if not isinstance(each.readout, TopToken) for output in _numbers(each, trials)]
-
-
-def _numbers(found_by: _Measured, trials: Sequence[Trial]) -> list[_Output]:
-    """A readout's numbers, with the slopes of its own arithmetic."""
-    readout, measured, rows = found_by
-    values = measured.detach().cpu().numpy().astype(float)
-    weights: dict[tuple[str, tuple[int, ...]], np.ndarray] = defaultdict(lambda: np.zeros(values.shape, np.float32))
-    for trial, own in zip(trials, rows):
-        if not len(own):
-            continue
-        size = values[own].size
-        moved = values[own] + STEP * np.eye(size + 1, size, -1).reshape(-1, *values[own].shape)
-        for name, found in readout.reduce(trial, moved).items():
-            for index in () if name in NOT_ESTIMATED else np.ndindex(found.shape[1:]):
-                slopes = (found[1:, *index] - found[0, *index]) / STEP
-                np.add.at(weights[name, index], own, slopes.reshape(values[own].shape))
-    return [_Output(name, index, measured, each) for (name, index), each in weights.items()]
-
-
-def _gradients(model: GradientPass, outputs: Sequence[_Output], sites: Sequence[Site]) -> dict[Site, Tensor]:
-    """By site, (output, row, width). Each output takes one backward pass, which serves all trials."""
-    inputs = [model.inputs[site] for site in sites]
-    found = [
-        torch.autograd.grad(
-            each.measured, inputs, upload(each.weights, each.measured.device), retain_graph=True, materialize_grads=True
-        )
-        for each in outputs
-    ]
-    return {site: torch.stack(own) for site, own in zip(sites, zip(*found))}
