@@ -20,6 +20,9 @@ class Rows:
     columns: dict[str, list[Any]]
     from_json: bool = False  # where truth values are typed `true` and `false`
 
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows of {listing(self.columns)}>"
+
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 

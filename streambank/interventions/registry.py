@@ -10,6 +10,7 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from streambank.analysis.probing.fitted import Probe
+from streambank.reprs import call_repr
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -46,6 +47,11 @@ class InStudyFiles:
     `from_study` of its own: then they are that method's arguments."""
 
     in_study_files: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        """A dataclass makes a repr that prints its whole arrays, unless the class itself has one."""
+        super().__init_subclass__()
+        cls.__repr__ = call_repr  # type: ignore[method-assign]
 
     @classmethod
     def from_study(cls, study: Study, **keys: object) -> Self:
