@@ -15,8 +15,7 @@ NOISE = 0.4  # about three times the spread of GPT-2's token embeddings
 def tracing(repeats=10):
     rows = [FACT] * repeats  # each repeat gets noise of its own
     trials = sb.tokenize("openai-community/gpt2", rows, template="{prompt}", inside={"subject": "prompt"})
-    result = sb.sweep(trials, sb.Restore("subject", noise=NOISE), positions="each", readout=[" Paris"])
-    return sb.label_tokens(result, trials)
+    return sb.sweep(trials, sb.Restore("subject", noise=NOISE), positions="each", readout=[" Paris"])
 
 
 if __name__ == "__main__":

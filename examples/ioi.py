@@ -18,7 +18,7 @@ def patching_map():
         rows = [{"giver": "Mary"}, {"giver": "John"}]
         ds = sb.extract("openai-community/gpt2", rows, template=TEMPLATE, bos=True, out=out)
         swap = sb.Replace(ds, donors=[1, 0])
-        result = sb.label_tokens(sb.sweep(ds, swap, layers=LAYERS, positions="each", readout=[" John", " Mary"]), ds)
+        result = sb.sweep(ds, swap, layers=LAYERS, positions="each", readout=[" John", " Mary"])
     patched, plain = (
         each.sel(choice=" John") - each.sel(choice=" Mary") for each in (result.logits, result.clean_logits)
     )

@@ -4,11 +4,13 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
+from streambank.activations.token_text import with_token_text
 from streambank.analysis.groups import Names
 from streambank.analysis.metrics import metrics
 from streambank.errors import StreambankError
@@ -102,17 +104,19 @@ def sweep(
         return table.assign_attrs(passes=jobs.passes, tokens=jobs.cost, estimated_bytes=size)
 
     results = results_of("sweep", scope, settings, table, variables, jobs.block, work, [*fixed, swept])
-    result = how.compute(replace(results, derived=layout.derived), jobs, placement, out, scope.spec, _summary)
+    summary = partial(_summary, scope)
+    result = how.compute(replace(results, derived=layout.derived), jobs, placement, out, scope.spec, summary)
     if choices and (share := float(result.variables["clean_choice_prob"].mean())) < LITTLE_PROBABILITY:
         log.info("Only %.2g%% of the clean pass's probability falls on the choices.", 100 * share)
     return result
 
 
-def _summary(result: xr.Dataset) -> xr.Dataset:
+def _summary(scope: Scope, result: xr.Dataset) -> xr.Dataset:
     """`correct_choice` is a number. `choice_number` keeps its meaning when choices are selected or reordered."""
+    found = with_token_text(metrics(result), scope)
     if "correct_choice" not in result:
-        return metrics(result)
-    return metrics(result).assign_coords(choice_number=("choice", np.arange(result.sizes["choice"])))
+        return found
+    return found.assign_coords(choice_number=("choice", np.arange(result.sizes["choice"])))
 
 
 def _check_arguments(edit: object, has_readout: bool, generate: int, sampling: Sampling | None) -> None:

@@ -46,6 +46,15 @@ def test_a_sweep_of_each_token_is_drawn_with_their_text(model):
         sb.label_tokens(result, trials.sel(trial=[0]))
 
 
+@pytest.mark.parametrize("method", ["exact", "gradient", "screen"])
+def test_a_sweep_stores_its_tokens_text(model, method, tmp_path):
+    trials = sb.tokenize(model, [{"a": "red"}, {"a": "blue"}], template="Answer: {a}")
+    options = {"layers": [0, 1], "positions": "each", "readout": tiny.CHOICES, "method": method}
+    results = [sb.sweep(trials, sb.Replace(0), out=out, **options) for out in (None, tmp_path, tmp_path)]
+    for result in [*results, sb.open(tmp_path), sb.metrics(sb.open(tmp_path).isel(trial=[0]))]:
+        assert ticks(sb.plot(result).axes[0]) == ["<bos> (0)", "Answer (1)", ": (2)", "red / blue (3)"]
+
+
 def test_probes_and_the_lens_name_tokens_from_either_end(extract, tmp_path):
     ds = extract(tmp_path, tiny.make_rows(20), positions=["tokens[1]", "tokens[12]", "tokens[-2]"], layers=[2, 3])
     different = len(set(ds.token_id.values[:, 12]))
