@@ -42,5 +42,5 @@ bench-gpu: .venv/ready
 
 .venv-peers/ready:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install -q '$(TORCH)' nnsight transformer_lens himalaya scikit-learn
+	.venv-peers/bin/pip install -q '$(TORCH)' nnsight transformer_lens interp-engine himalaya scikit-learn
 	touch $@

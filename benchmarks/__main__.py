@@ -6,7 +6,7 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from . import circuits, commands, dtypes, extraction, gpu_counts, prefixes, probes, scaling, storage, sweeps
+from . import circuits, commands, dtypes, extraction, gpu_counts, hybrids, prefixes, probes, scaling, storage, sweeps
 from .common import Peers, Row, tables
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "unusual": extraction.run_unusual,
     "sweeps": sweeps.run,
     "prefixes": prefixes.run,
+    "hybrids": hybrids.run,
     "circuits": circuits.run,
     "dtypes": dtypes.run,
     "gpu_counts": gpu_counts.run,

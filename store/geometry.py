@@ -65,6 +65,11 @@ def evenly_shared(jobs: float) -> int:
     return 2 ** int(math.log2(max(jobs, 1))) if jobs < 16 else int(jobs)
 
 
+def least_job_tokens(least: int, spared: np.ndarray) -> float:
+    """A job's first trial computes the tokens that it is otherwise `spared`. That should add a twentieth at most."""
+    return max(least, 20 * float(spared.mean()))
+
+
 def _job_trials(shape: Shape, lengths: np.ndarray, work: np.ndarray) -> int:
     """Trials per job: a full chunk, unless that leaves few jobs, long jobs or huge shards."""
     sizes = [4 * math.prod(each) for each in shape.sizes(_keys(lengths)).values()]
@@ -76,7 +81,7 @@ def _job_trials(shape: Shape, lengths: np.ndarray, work: np.ndarray) -> int:
     total = int(work.sum())
     jobs = max(
         math.ceil(len(work) / max(most, 1)),
-        evenly_shared(min(8, total / JOB_TOKENS[0])),
+        evenly_shared(min(8, total / least_job_tokens(JOB_TOKENS[0], lengths - work))),
         math.ceil(total / JOB_TOKENS[1]),
     )
     return max(math.ceil(len(work) / jobs), min(most, 32))

@@ -13,7 +13,7 @@ import xxhash
 from streambank.errors import StreambankError
 from streambank.inputs.labels import join_labels, trial_labels
 from streambank.inputs.positions import ABSENT, LACKING, Layout
-from streambank.store.datasets import lazy
+from streambank.store.datasets import lazy_token_ids
 from streambank.workers.model.spec import ModelSpec
 
 log = logging.getLogger("streambank")
@@ -88,8 +88,11 @@ class Prompts:
     def table(self, spec: ModelSpec, positions: Mapping[str, str]) -> xr.Dataset:
         """The per-trial coordinates of a store. `token_id` is padded a block at a time, as it is read."""
         longest = int(self.lengths.max())
-        padded = lazy(
-            _Padded(self.tokens, (len(self), longest)), (max(1, (1 << 20) // longest), longest), self.ids.tolist()
+        padded = lazy_token_ids(
+            _Padded(self.tokens, (len(self), longest)),
+            (max(1, (1 << 20) // longest), longest),
+            self.ids.tolist(),
+            self.lengths,
         )
         coords: dict[str, Any] = {
             "trial": np.arange(len(self)),

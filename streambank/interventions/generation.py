@@ -19,12 +19,14 @@ from streambank.models import open_model
 from streambank.options import JobOptions, takes_options
 from streambank.store.files import Location
 from streambank.store.fingerprints import fingerprint
+from streambank.store.geometry import least_job_tokens
 from streambank.workers.executors.placement import Placement
 from streambank.workers.executors.scheduler import Job
 
 # Decoding reads all the weights at each step, so it wants large batches: up to the size at which the products reach
 # their full rate, and smaller only to keep eight workers busy.
 JOBS, JOB_PROMPTS, PROMPTS_PER_STEP = 8, (128, 512), 16
+JOB_TOKENS = 2048  # of prompts, which fill a pass
 _OUR_NAMES = re.compile("completion|n_generated|logprob|stopped|generated|token_logprob|logits|value|choice_.*|sample")
 _TOKENS = ("token", "span", "token_id", "n_tokens", "span_start", "span_stop", "model_id", "as_typed")
 
@@ -75,15 +77,20 @@ def generate(
     variables: Variables = {
         name: (["trial", *dims], dtype) for name, (dims, dtype) in (own | choice_variables(choices)).items()
     }
-    per_job = np.clip(count // JOBS, min(JOB_PROMPTS[0], PROMPTS_PER_STEP * max_new_tokens), JOB_PROMPTS[1])
-    n_jobs = math.ceil(count / per_job)
-    block = {"trial": math.ceil(count / n_jobs)}  # equal jobs of at most that size
+    block = {"trial": _job_trials(work, max_new_tokens)}
 
     def job(region: dict[str, slice]) -> Job:
         return work.job(region, cost=len(work.rows[region["trial"]]))
 
     results = results_of("generate", scope, settings, table, variables, block, work, fixed)
     return results.compute(job, placement, out, "prompts", model=spec, summary=lambda each: _texts(each, completions))
+
+
+def _job_trials(work: Work, steps: int) -> int:
+    own, spared = work.own_tokens()
+    least = max(min(JOB_PROMPTS[0], PROMPTS_PER_STEP * steps), least_job_tokens(JOB_TOKENS, spared) / own.mean())
+    most = int(min(max(len(own) // JOBS, least), JOB_PROMPTS[1]))
+    return math.ceil(len(own) / math.ceil(len(own) / most))  # so that the jobs are equal
 
 
 def _texts(result: xr.Dataset, completions: Completions) -> xr.Dataset:

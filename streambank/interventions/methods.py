@@ -1,6 +1,6 @@
 """How a sweep's cells are computed: exactly, from gradients, or by a screen that uses both."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Integral
@@ -16,11 +16,10 @@ from streambank.interventions.sweep_jobs import SweepJobs
 from streambank.store.files import Location
 from streambank.workers.executors.placement import Placement
 from streambank.workers.jobs.readouts import PreparedReadout
-from streambank.workers.jobs.results import Results
+from streambank.workers.jobs.results import Results, Summary
 from streambank.workers.model.spec import ModelSpec
 
 METHODS = ("exact", "gradient", "screen")
-Summary = Callable[[xr.Dataset], xr.Dataset]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from streambank.interventions.edits.base import Planned
 from streambank.interventions.readouts.choices import Choices
 from streambank.interventions.scope import Scope, trial_keys
 from streambank.models import model_settings
+from streambank.workers.engine.prefixes import shared_with_previous
+from streambank.workers.engine.runs import Run
 from streambank.workers.executors.scheduler import Deferred, Job
 from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.jobs.decoding import Decoding
@@ -58,6 +60,12 @@ class Work:
         """For each row, the most tokens that follow its prompt."""
         steps = np.full(len(self.prompts), self.decoding.max_new_tokens if self.decoding else 0)
         return np.max([steps, *(each.fed_tokens() for each in self.readouts if isinstance(each, Choices))], 0)
+
+    def own_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each trial, the tokens of its prompt that it computes, and those that the trial before it spares it."""
+        runs = [Run(self.prompts[row]) for row in self.rows]
+        spared = shared_with_previous(runs)
+        return np.array([run.size for run in runs]) - spared, spared
 
     def job(self, region: Mapping[str, slice], cost: float) -> Job:
         return Job(Deferred(lambda: self._job(region["trial"], region.get("position", slice(None)))), cost)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streambank.interventions.grid import Grid
 from streambank.interventions.plans import Work
-from streambank.store.geometry import evenly_shared
+from streambank.store.geometry import evenly_shared, least_job_tokens
 from streambank.workers.executors.scheduler import Job
 
 JOBS = 32  # aimed at, so that eight workers stay evenly busy
@@ -35,8 +35,8 @@ class SweepJobs:
             passes = 1 + work.gradient_steps * len(shares) * math.prod(work.swept.variants)
             costs = GRADIENT_PASS * passes * lengths[:, None] / shape[1]
         self.costs = (present * costs)[work.rows]  # (trial, position)
-        self.lengths = lengths[work.rows]
-        self.cost = int(self.costs.sum() + self.lengths.sum())
+        self.own, self.spared = work.own_tokens()
+        self.cost = int(self.costs.sum() + self.own.sum())
         self.passes = int(present[work.rows].sum(0) @ runs.sum(0))
 
     def of_cells(self, chosen: np.ndarray) -> "SweepJobs":
@@ -51,15 +51,16 @@ class SweepJobs:
     def block(self) -> dict[str, int]:
         """Blocks of trials that give many jobs of a useful size. Positions are split only if one trial is too much."""
         (count, positions), values_per_trial = self.costs.shape, self.values_per_trial
-        per_job, per_trial = float(np.clip(self.cost / JOBS, *JOB_TOKENS)), self.cost / count
+        per_job = float(np.clip(self.cost / JOBS, least_job_tokens(JOB_TOKENS[0], self.spared), JOB_TOKENS[1]))
+        per_trial = self.cost / count
         trials = -(-count // evenly_shared(self.cost / per_job))
         block = {"trial": max(1, min(trials, JOB_VALUES // values_per_trial))}
         if self.grid.positions.is_dimension:
-            by_cost = int(per_trial / max(per_job, CLEAN_PASSES * self.lengths.mean()))
+            by_cost = int(per_trial / max(per_job, CLEAN_PASSES * (self.own + self.spared).mean()))
             by_cost *= self.work.gradient_steps is None  # one backward pass serves all positions
             block["position"] = -(-positions // max(1, by_cost, values_per_trial // JOB_VALUES))
         return block
 
     def at(self, region: dict[str, slice]) -> Job:
         part, cells = region["trial"], region.get("position", slice(None))
-        return self.work.job(region, self.costs[part, cells].sum() + self.lengths[part].sum())
+        return self.work.job(region, self.costs[part, cells].sum() + self.own[part].sum())

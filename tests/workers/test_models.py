@@ -19,7 +19,7 @@ import streambank as sb
 from streambank.workers.engine import attention, budget
 from streambank.workers.engine.packed import PackedEngine
 from streambank.workers.executors.local_model import runner_of
-from streambank.workers.jobs import extract as extract_job
+from streambank.workers.jobs.extract_passes import to_host
 from streambank.workers.model import kernels, widening
 from streambank.workers.model.spec import resolve
 
@@ -81,15 +81,15 @@ def test_running_out_of_memory_condemns_neither_the_fast_path_nor_later_calls(ds
     run, sizes, faults = PackedEngine.run, [], [error]
 
     def tight(self, runs, *args, **options):
-        sizes.append(sum(run.size for run in runs))
         if faults:
             raise faults.pop()
+        sizes.append(sum(run.size for run in runs))
         return run(self, runs, *args, **options)
 
     def job():
         sizes.clear()
         assert sb.sweep(ds.isel(trial=slice(60)), sb.Replace(0), positions=["CC"], **READ).attrs["engine"] == "packed"
-        return max(sizes[1:])
+        return max(sizes)
 
     monkeypatch.setattr(PackedEngine, "run", tight)
     sb.release()
@@ -111,7 +111,7 @@ def test_a_model_that_would_be_offloaded_is_refused(model, extract, tmp_path, mo
 
 def test_only_the_compute_thread_touches_a_device_that_is_not_cuda():
     values = torch.arange(6.0)
-    copy = extract_job._to_host(values)
+    copy = to_host(values)
     assert not any(torch.is_tensor(cell.cell_contents) for cell in copy.__closure__)
     np.testing.assert_array_equal(copy(), np.arange(6))
 

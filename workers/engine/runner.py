@@ -103,13 +103,17 @@ class Runner:
     def engine(self, longest: int, capacity: int = 0, edited: Iterable[Site] = ()) -> Engine:
         """A fresh engine for prompts of up to `longest` tokens, with room to keep `capacity` tokens."""
         engine: Engine
-        edits_pattern = any(site.part == Part.PATTERN for site in edited)  # fused attention has none to edit
-        if self.packed is None or edits_pattern or longest >= self._switch_length():
-            engine = self._plain_engine(longest)
-        else:
+        if self.packed and self.packs(longest, edited):
             engine = PackedEngine(self.packed, capacity)
+        else:
+            engine = self._plain_engine(longest)
         self.engines.add(engine.name)
         return engine
+
+    def packs(self, longest: int, edited: Iterable[Site]) -> bool:
+        """Whether the fast engine serves such prompts and edits."""
+        edits_pattern = any(site.part == Part.PATTERN for site in edited)  # fused attention has none to edit
+        return self.packed is not None and not edits_pattern and longest < self._switch_length()
 
     def _plain_engine(self, longest: int) -> PlainEngine:
         if self.batching is None:

@@ -1,14 +1,10 @@
 """The extraction job: forward passes on this thread, while another copies, compresses and writes."""
 
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from streambank.store.reader import StoredArray
-from streambank.store.store import ShardWriter
-from streambank.workers.jobs.cells import Placed
+from streambank.workers.jobs.extract_sink import Assignment, Sink
 
 if TYPE_CHECKING:
     from streambank.workers.engine.runner import Runner
@@ -16,24 +12,11 @@ if TYPE_CHECKING:
 QUEUED_BATCHES = 2  # one being written and one ready, so that the model never waits for a slow write
 
 
-@dataclass(frozen=True)
-class ExtractJob:
-    number: int
-    trials: range
-    packed: int
-    layers: list[int]
-    prefix: int  # leading tokens that every trial of the store shares
-    writer: ShardWriter
-    table: dict[str, StoredArray]
-    fixed: Sequence[Placed] = ()  # for the trials from the start of the first one's shard on
-    keys: Sequence[tuple[int, int]] = ()  # of those trials
-    pads_from: int | None = None  # the first column of the patterns' shards that earlier trials lack
-
+class ExtractJob(Assignment):
     def __call__(self, runner: "Runner") -> Future[None]:
         import torch
 
         from streambank.workers.jobs.extract_passes import ExtractPasses, to_host
-        from streambank.workers.jobs.extract_sink import Sink
 
         pool, stage = ThreadPoolExecutor(torch.get_num_threads() + 1), ThreadPoolExecutor(1)
         sink = Sink(self, pool, runner.spec.dtype)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from streambank.workers.engine.prefixes import Prefixes, shared_with_previous
 from streambank.workers.engine.runner import Runner
-from streambank.workers.engine.runs import NO_TOKENS, Capture, Run, shared_tokens
+from streambank.workers.engine.runs import NO_TOKENS, Run, shared_tokens
 from streambank.workers.jobs.batch import Batch, borrowed_sites, sources_of
 from streambank.workers.jobs.cells import Placed, Trial
-from streambank.workers.model.sites import Site
+from streambank.workers.jobs.extract_sink import Kept
 
 BATCH_BYTES = 2 << 30  # of one batch's activations in float32; a few are held at once
 CAPTURED_TIMES = 4  # its budget: the most tokens that a pass gives, where its trials share most of theirs
@@ -38,22 +38,6 @@ def to_host(values: Tensor) -> Callable[[], np.ndarray]:
             return torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values).numpy()
 
     return copy
-
-
-@dataclass
-class Kept:
-    """What a job keeps of one site."""
-
-    name: str
-    sites: list[Site]
-    shape: tuple[int, ...]  # of one token's values
-    every_token: bool
-    shared: int = 0  # leading tokens that all trials have in common, and that no batch holds
-    prefix_tokens: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # those of them that it keeps, in order
-    prefix_values: np.ndarray = field(default_factory=lambda: np.empty(0))
-
-    def capture(self, tokens: Sequence[np.ndarray]) -> Capture:
-        return Capture(self.sites, tokens, keys=self.shape[-1] if self.name == "pattern" else 0)
 
 
 class ExtractPasses:

@@ -2,25 +2,56 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from streambank.errors import StreambankError
 from streambank.store.activations import SiteWriter, TokenWriter, pad_patterns
 from streambank.store.geometry import shard_trials, site_arrays
-from streambank.workers.jobs.cells import Trial
-from streambank.workers.jobs.extract_passes import Kept
+from streambank.store.reader import StoredArray
+from streambank.store.store import ShardWriter
+from streambank.workers.engine.runs import NO_TOKENS, Capture
+from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.model.sites import EMBED, Part, Site
 
-if TYPE_CHECKING:
-    from streambank.workers.jobs.extract import ExtractJob
+
+@dataclass(frozen=True)
+class Assignment:
+    """The part of a store that one job fills."""
+
+    number: int
+    trials: range
+    packed: int
+    layers: list[int]
+    prefix: int  # leading tokens that every trial of the store shares
+    writer: ShardWriter
+    table: dict[str, StoredArray]
+    fixed: Sequence[Placed] = ()  # for the trials from the start of the first one's shard on
+    keys: Sequence[tuple[int, int]] = ()  # of those trials
+    pads_from: int | None = None  # the first column of the patterns' shards that earlier trials lack
+
+
+@dataclass
+class Kept:
+    """What a job keeps of one site."""
+
+    name: str
+    sites: list[Site]
+    shape: tuple[int, ...]  # of one token's values
+    every_token: bool
+    shared: int = 0  # leading tokens that all trials have in common, and that no batch holds
+    prefix_tokens: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # those of them that it keeps, in order
+    prefix_values: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def capture(self, tokens: Sequence[np.ndarray]) -> Capture:
+        return Capture(self.sites, tokens, keys=self.shape[-1] if self.name == "pattern" else 0)
 
 
 class Sink:
     """One job's batches, from the model to the store."""
 
-    def __init__(self, job: "ExtractJob", pool: ThreadPoolExecutor, dtype: str) -> None:
+    def __init__(self, job: Assignment, pool: ThreadPoolExecutor, dtype: str) -> None:
         self.job, self.pool, self.dtype, self.failed = job, pool, dtype, False
         self.positions = SiteWriter(job.writer, job.trials.start, pool)
         self.tokens = TokenWriter(job.writer, job.packed, pool) if "tokens/embed" in job.writer.arrays else None

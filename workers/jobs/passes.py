@@ -44,9 +44,7 @@ class Passes:
         if swept:
             shapes["null_"] = count, len(swept.positions)
             shapes[""] = count, *swept.shape
-        self.cells_per_trial = math.prod(shapes.get("", (count, 0))[1:]) + math.prod(
-            shapes.get("null_", (count, 0))[1:]
-        )
+        self.cells_per_trial = math.prod(swept.shape) + len(swept.positions) if swept else 0  # with the null edits
         self.reader = Reader(runner, trials, [TopToken(), *readouts, *([decoding] if decoding else [])], shapes)
         self.sites = self.reader.sites() | borrowed_sites(self.placed, trials) | (_joins(swept) if swept else set())
         self.helper_sites = swept.intervention.helper_sites() if swept else ()
@@ -55,8 +53,10 @@ class Passes:
         self.sources = [sources_of(trial, fixed, swept) for trial in trials]
         self.has_twins = any(each.intervention.follows_unedited and each.during_generation for each in self.placed)
         self.keeps_cells = bool(decoding or self.helper_sites or any(map(self.reader.continued_tokens, trials)))
-        is_shared = runner.packed is not None and not fixed
-        self.spared = shared_with_previous([Run(t.tokens) for t in trials]) if is_shared else np.zeros(count, int)
+        self.edited = [site for each in self.placed for site in each.sites]
+        self.spared = np.zeros(count, int)  # each trial's tokens that are sure to take no slots of their own
+        if not fixed and runner.packs(self._longest(trials), self.edited):
+            self.spared = shared_with_previous([Run(trial.tokens) for trial in trials])
 
     def run(self) -> dict[str, np.ndarray]:
         sizes = list(map(self._slots, self.trials))
@@ -77,6 +77,12 @@ class Passes:
         assert self.swept is not None
         intervention = self.swept.intervention
         return CORRUPT if intervention.corrupts and intervention.builds_on_corruption else CLEAN
+
+    def _longest(self, trials: Sequence[Trial]) -> int:
+        """The most tokens in any run of these trials."""
+        steps = self.decoding.max_new_tokens if self.decoding else 0
+        own = [len(trial.tokens) + max([steps, *self.reader.continued_tokens(trial)]) for trial in trials]
+        return max([*own, *(len(prompt) for trial in trials for prompt in self.sources[trial.number].values())])
 
     def _bank_tokens(self) -> int:
         return self.runner.budget.bank_tokens({*self.sites, *self.helper_sites})
@@ -105,11 +111,7 @@ class Passes:
             needs = [self._cell_slots(trial, len(trial.tokens)) for trial in trials]
             free = self._bank_tokens() - slots
             room = min(self.cells_per_trial * sum(needs), max(free, *needs))
-        steps = self.decoding.max_new_tokens if self.decoding else 0
-        lengths = [len(t.tokens) + max([steps, *self.reader.continued_tokens(t)]) for t in trials]
-        edited = [site for each in self.placed for site in each.sites]
-        engine = self.runner.engine(max([*lengths, *map(len, sources.values())]), slots + room, edited)
-        batch = Batch(self.runner, engine, self.sites)
+        batch = Batch(self.runner, self.runner.engine(self._longest(trials), slots + room, self.edited), self.sites)
         batch.run_sources(sources.values())
         clean = [Entry(CLEAN, (t.number,), t, batch.clean_run(t, self.fixed, self.swept)) for t in trials]
         batch.share_prefixes([entry.run for entry in clean])
