@@ -72,8 +72,13 @@ def make_tokenizer(rows):
 
 
 def build(config, shape, dtype, device):
+    torch.manual_seed(0)
     with torch.device(device):
-        return hf.AutoModelForCausalLM.from_config(config(**shape), dtype=getattr(torch, dtype)).eval()
+        model = hf.AutoModelForCausalLM.from_config(config(**shape), dtype=getattr(torch, dtype)).eval()
+        # Among tokens that are all alike, the likeliest two often tie in bfloat16, and greedy text can't be compared.
+        head = model.get_output_embeddings().weight.data
+        head *= torch.empty(len(head), 1).log_normal_(0, 0.5)
+    return model
 
 
 def matrix_rate(device, size):
@@ -151,7 +156,6 @@ def main():
     schedule, on_gpu = Schedule(SECONDS), torch.cuda.is_available()
     device, rows, found = "cuda" if on_gpu else "cpu", questions(None, 256), []
     words, rate = make_tokenizer(rows), matrix_rate(device, 8192 if on_gpu else 256)
-    torch.manual_seed(0)
 
     def run(label, config, shape, dtype, trials):
         release()

@@ -52,7 +52,6 @@ def test_masks_keep_within_their_share_of_a_card(model, monkeypatch):
 
 
 def test_the_benchmark_checks_sites_gradients_and_samples_on_a_card(monkeypatch):
-    torch.manual_seed(0)
     rows, (config, shape) = questions(None, 8), gpu.SHAPES["Qwen 2.5 7B"]
     model = gpu.build(config, shape | gpu.TINY | {"num_hidden_layers": 2, "initializer_range": 0.2}, "float32", "cpu")
     bench = inside.Bench("tiny", model, "float32", gpu.make_tokenizer(rows), 2)
