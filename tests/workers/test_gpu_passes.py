@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import reference as ref
 import tiny
-import torch
 import transformers as hf
 
 import streambank as sb
@@ -53,14 +52,14 @@ def test_masks_keep_within_their_share_of_a_card(model, monkeypatch):
 
 def test_the_benchmark_checks_sites_gradients_and_samples_on_a_card(monkeypatch):
     rows, (config, shape) = questions(None, 8), gpu.SHAPES["Qwen 2.5 7B"]
-    model = gpu.build(config, shape | gpu.TINY | {"num_hidden_layers": 2, "initializer_range": 0.2}, "float32", "cpu")
+    model = gpu.build(config, shape | gpu.TINY | {"num_hidden_layers": 2, "initializer_range": 0.1}, "float32", "cpu")
     bench = inside.Bench("tiny", model, "float32", gpu.make_tokenizer(rows), 2)
     with fake_gpu.cards():
         fake_gpu.place(model, ref.blocks(model), 1)
         for part in (bench.sites, bench.head_sweep, bench.estimates, bench.sampling):
             assert next(part(rows[:2])).value > 0
         draw = Sampling.draw
-        monkeypatch.setattr(Sampling, "draw", lambda _, *given: draw(Sampling(0.4, 0.9, 0), *given))
+        monkeypatch.setattr(Sampling, "draw", lambda _, *given: draw(Sampling(0.2, 0.9, 0), *given))
         with pytest.raises(AssertionError, match="standard errors"):
             next(bench.sampling(rows[:2]))
 
