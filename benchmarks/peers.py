@@ -1,6 +1,7 @@
 """Each job as a careful user of a peer would write it: batched, no gradients, last-token logits. No streambank here."""
 
 import contextlib
+import inspect
 import itertools
 import sys
 import tempfile
@@ -205,11 +206,12 @@ def expert_steering(model, dtype, prompts, layers, from_end, vectors, strengths,
     ids, mask = pad(prompts, "left", device)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     logits, clean = torch.zeros(len(prompts), len(layers), len(from_end), len(strengths), len(choices)), []
-    start = clock()
+    cache_name = "cache" if "cache" in inspect.signature(runner.model.forward).parameters else "past_key_values"
+    start, kept = clock(), transformers.DynamicCache()
     with contextlib.ExitStack() as hooks:
         for block in runner.blocks:
             hooks.enter_context(block.register_forward_hook(lambda _, __, out: clean.append(out)))
-        kept = runner.model(**inputs, past_key_values=transformers.DynamicCache(), logits_to_keep=1).past_key_values
+        runner.model(**inputs, **{cache_name: kept}, logits_to_keep=1)
     for column, count in enumerate(from_end):
         prefix = [
             [each[:, :, :-count].repeat(together, 1, 1, 1) for each in (held.keys, held.values)] for held in kept.layers
@@ -225,7 +227,7 @@ def expert_steering(model, dtype, prompts, layers, from_end, vectors, strengths,
             stream = clean[layer][:, -count:].repeat(together, 1, 1)
             stream[:, 0] += (times[:, None] * vectors[row, column]).to(stream)
             with skipping(runner.blocks[: layer + 1], stream):
-                found = runner.model(**rest, past_key_values=cache, logits_to_keep=1).logits[:, -1, choices]
+                found = runner.model(**rest, **{cache_name: cache}, logits_to_keep=1).logits[:, -1, choices]
             logits[:, row, column, first : first + together] = found.unflatten(0, (together, -1)).transpose(0, 1).cpu()
     return clock() - start, logits
 

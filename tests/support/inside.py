@@ -10,7 +10,7 @@ import torch
 MODULES = {  # the first that a block has
     "heads": ["self_attn.o_proj", "attn.c_proj", "attention.dense", "self_attention.dense"],
     "neurons": ["mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h"],
-    "attn": ["self_attn", "attn", "attention", "self_attention.dense"],
+    "attn": ["self_attn", "attn", "attention", "self_attention.dense", "linear_attn", "mamba", "conv"],
     "mlp": ["post_feedforward_layernorm", "mlp.dense_4h_to_h", "mlp", "feed_forward"],
 }
 IN_ATTENTION = ["queries", "keys", "values", "pattern"]

@@ -41,6 +41,18 @@ def test_each_site_is_read_or_refused(models, kind):
                 torch.testing.assert_close(values, torch.cat(wanted), atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", tiny.HYBRIDS)
+@pytest.mark.parametrize("site", ["attn", "mlp"])
+@torch.no_grad()
+def test_a_hybrids_recurrence_or_convolution_is_its_attn(models, kind, site):
+    trials = sb.tokenize(models(kind), ["red river stone cloud"])
+    options = {"layers": [0, 1], "positions": ["tokens[-2]"], "readout": tiny.CHOICES, "dtype": "float32"}
+    result = sb.sweep(trials, sb.Replace(0), site=site, **options)
+    for layer in (0, 1):
+        logits, _ = inside.run(models(kind), trials.token_id.values[0], {(site, layer): lambda x: x[-2].zero_()})
+        np.testing.assert_allclose(result.logits[0, layer, 0], logits[result.choice_token.values[0]], atol=1e-4)
+
+
 def test_an_mlp_as_wide_as_the_stream_has_neurons(tmp_path):
     spec = resolve(tiny.save_model(tmp_path, "llama", intermediate_size=32), "float32")
     assert spec.shape(Part.NEURONS, [0]) == {"neuron": 32}

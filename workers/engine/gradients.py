@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from streambank.workers.engine.eager import cut_mask, opened_attention, streaming, tapping
 from streambank.workers.engine.editing import Editing
 from streambank.workers.engine.packed import PackedEngine, PackedModel, _Pass
+from streambank.workers.engine.plain import PlainEngine
 from streambank.workers.engine.runner import Engine, Runner
 from streambank.workers.engine.runs import Capture, Run
 from streambank.workers.model.devices import upload
@@ -67,9 +68,8 @@ class GradientPasses:
 
     def limit(self, longest: int) -> int:
         """The most tokens in one pass. With 0, each trial has its own."""
-        # A user's hook may take a batch for one prompt, and padding may switch a model's rotary scaling.
-        may_switch = self.runner.packed is not None and not isinstance(self.engine, PackedEngine)
-        return 0 if self.runner.spec.is_hooked or may_switch else self.runner.budget.gradient_tokens(longest)
+        is_alone = isinstance(self.engine, PlainEngine) and not self.engine.pads
+        return 0 if is_alone else self.runner.budget.gradient_tokens(longest)
 
     def of(self, runs: Sequence[Run]) -> GradientPass:
         return (_Packed if self.are_packed else _Padded)(self.runner, self.engine, runs)

@@ -12,8 +12,6 @@ from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Run
 from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.model.sites import Site
 
-LEAST_SAVING = 128  # tokens that shared prefixes must save, to be worth a pass of their own
-
 
 def sources_of(trial: Trial, fixed: Sequence[Placed], swept: Placed | None = None) -> dict[bytes, np.ndarray]:
     """The prompts that must be run without edits for a trial, by the bytes of their tokens."""
@@ -62,7 +60,7 @@ class Batch:
         is_followed = any(each.intervention.follows_unedited and each.during_generation for each in placed)
         return Run(trial.tokens, tuple(edits), family=trial.number, unedited=own if is_followed else None)
 
-    def share_prefixes(self, runs: Sequence[Run], captures: Sequence[Capture] = ()) -> None:
+    def share_prefixes(self, runs: Sequence[Run]) -> None:
         """Let each of these new runs build on an earlier one. They must then be run in order, and kept."""
         for run in runs if self.engine.reuses_bases else ():
             self.prefixes.add(run)

@@ -36,6 +36,8 @@ class _Traced(NamedTuple):
 class Estimates(Passes):
     """The gradient pass starts at the first token that is edited or read. Where it can, it is also the clean pass."""
 
+    keeps_cells = False
+
     def __init__(
         self,
         runner: Runner,
@@ -48,7 +50,7 @@ class Estimates(Passes):
         """The gradient is taken at `steps` points on the way to each layer's edits; with 0, before any."""
         assert swept is not None
         super().__init__(runner, trials, readouts, None, fixed, swept)
-        self.steps, self.keeps_cells = steps, False
+        self.steps = steps
         # A user's hooks must see an exact sweep's clean calls, and some edits need the clean pass to be made first.
         needs_clean = runner.spec.is_hooked or swept.intervention.borrows_clean or swept.intervention.corrupts
         self.gives_clean: np.ndarray = np.asarray(swept.present.any(1)) & (not needs_clean)  # by trial

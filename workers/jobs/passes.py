@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 
 import numpy as np
@@ -52,11 +52,15 @@ class Passes:
         self.unchanged: list[tuple[int, ...]] = []  # the cells that have no edit to make
         self.sources = [sources_of(trial, fixed, swept) for trial in trials]
         self.has_twins = any(each.intervention.follows_unedited and each.during_generation for each in self.placed)
-        self.keeps_cells = bool(decoding or self.helper_sites or any(map(self.reader.continued_tokens, trials)))
         self.edited = [site for each in self.placed for site in each.sites]
         self.spared = np.zeros(count, int)  # each trial's tokens that are sure to take no slots of their own
         if not fixed and runner.packs(self._longest(trials), self.edited):
             self.spared = shared_with_previous([Run(trial.tokens) for trial in trials])
+
+    @cached_property
+    def keeps_cells(self) -> bool:
+        """Whether anything builds on a cell's run."""
+        return bool(self.decoding or self.helper_sites or any(map(self.reader.continued_tokens, self.trials)))
 
     def run(self) -> dict[str, np.ndarray]:
         sizes = list(map(self._slots, self.trials))

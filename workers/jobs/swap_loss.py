@@ -11,7 +11,7 @@ from torch import Tensor
 from streambank.workers.engine.gradients import GradientPasses
 from streambank.workers.engine.runner import Runner
 from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Run
-from streambank.workers.jobs.batch import LEAST_SAVING, Batch, sources_of
+from streambank.workers.jobs.batch import Batch, sources_of
 from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.jobs.reader import require_finite
 from streambank.workers.model.devices import upload
@@ -46,7 +46,7 @@ class SwapLoss:
             log.info("Not all clean runs fit in memory. The rest are made again at each step, which is slower.")
         one_step = int(np.sort(slots)[-batch:].sum()) if slots.sum() > room else 0
         kept = np.flatnonzero(slots.cumsum() <= room - one_step).tolist()
-        self.engine = runner.engine(max(map(max, lengths)), int(slots[kept].sum()) + one_step + LEAST_SAVING)
+        self.engine = runner.engine(max(map(max, lengths)), int(slots[kept].sum()) + one_step)
         self.passes = GradientPasses(runner, self.engine, swap.sites)
         self.kept = self._prepare(kept)
 
@@ -59,7 +59,7 @@ class SwapLoss:
         if self.passes.are_packed:
             # The last block computes only what is captured, and a swap of its output starts from that.
             tokens = [np.arange(len(run.tokens)) if batch.last in self.sites else NO_TOKENS for run in runs]
-            batch.share_prefixes(runs, [Capture([batch.last], tokens)])
+            batch.share_prefixes(runs)
             batch.run(runs, [Capture([batch.last], tokens)], keep=True, sites=self.sites)
         cells = [self.swap.cell(t, self.swap.positions[0], run, batch.unedited) for t, run in zip(trials, runs)]
         return {row: (run, self.swap.intervention.edits(cell)) for row, run, cell in zip(rows, runs, cells)}

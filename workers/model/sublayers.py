@@ -19,19 +19,20 @@ if TYPE_CHECKING:
 Visit = Callable[[Site, Tensor], Tensor]  # is given a site's (row, width) values, and gives those to go on with
 SUM_STEPS = 8  # of the dtype, by which a block's parts may miss its output: two additions round by at most one
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
-_READERS = (
-    "q",
-    "k",
-    "v",
-    "gate_proj",
-    "up_proj",
-)  # begin the names of layers whose output may be as wide as the stream
+_MIXER_NAMES = ("linear_attn", "mamba", "conv")
+# These begin the names of layers that read the stream, and whose output may be as wide as it.
+_READERS = ("q", "k", "v", "gate_proj", "up_proj")
 _adds_up: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def attention_of(block: nn.Module) -> nn.Module | None:
     found = [child for child in block.children() if type(child).__name__.endswith("Attention")]
     return found[0] if len(found) == 1 else None
+
+
+def _mixer_of(block: nn.Module) -> nn.Module | None:
+    """What a hybrid's block has in place of attention."""
+    return next((child for name, child in block.named_children() if name in _MIXER_NAMES), None)
 
 
 def mlp_of(block: nn.Module) -> nn.Module | None:
@@ -77,7 +78,7 @@ def _tapped(model: "PreTrainedModel", block: nn.Module, site: Site) -> nn.Module
     sublayer = mlp_of(block) if is_mlp else attention_of(block)
     found = last_projection(sublayer, model.config.get_text_config().hidden_size)
     if site.part in (Part.ATTN, Part.MLP):
-        found = own_norm(block, site.part) or found or sublayer
+        found = own_norm(block, site.part) or found or sublayer or (None if is_mlp else _mixer_of(block))
     if found is None:
         lacks = "a single MLP" if is_mlp else "attention"
         raise _lacks(model, site.part, f"block {site.layer} does not have {lacks}")
