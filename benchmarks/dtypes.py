@@ -1,4 +1,6 @@
-"""Each job with no dtype given, against the faster of float32 and bfloat16, on a processor without native bfloat16.
+"""A processor with AVX2 alone: no native bfloat16, and no gain from oneDNN's wider kernels.
+
+Each job with no dtype is timed against the faster of float32 and bfloat16; and steering in float32, against peers.
 
 Torch reads its limits on instructions when it loads, so the jobs run in a process of their own.
 """
@@ -9,11 +11,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict
 
 import streambank as sb
 
 from . import extraction, sweeps
-from .common import MODELS, Row, questions, timed
+from .common import MODELS, Peers, Row, questions, timed
 
 AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 MODEL = MODELS["SmolLM2"]  # its own dtype is bfloat16
@@ -41,9 +44,11 @@ def seconds_by_job(model, dtype, rows):
     }
 
 
-def run(data, _, model=MODEL, count=128):
-    command = [sys.executable, "-m", __name__, json.dumps([data, model, count])]
-    seconds = json.loads(subprocess.run(command, env=os.environ | AVX2_ONLY, stdout=subprocess.PIPE, check=True).stdout)
+def run(data, peers, model=MODEL, count=128):
+    command = [sys.executable, "-m", __name__, json.dumps([data, peers.python, model, count])]
+    done = subprocess.run(command, env=os.environ | AVX2_ONLY, stdout=subprocess.PIPE, check=True)
+    seconds, steering = json.loads(done.stdout)
+    yield from (Row(**row) for row in steering)
     for job, ours in seconds.pop("default").items():
         (best, faster), (worst, slower) = sorted((own[job], dtype) for dtype, own in seconds.items())
         yield Row(
@@ -57,9 +62,13 @@ def run(data, _, model=MODEL, count=128):
         )
 
 
-def main(data, model, count):
+def main(data, python, model, count):
     logging.getLogger("streambank").addFilter(lambda record: "plain full passes" in record.getMessage())
-    print(json.dumps({name: seconds_by_job(model, dtype, questions(data, count)) for name, dtype in DTYPES.items()}))
+    rows, peers = questions(data, count), Peers(python)
+    seconds = {name: seconds_by_job(model, dtype, rows) for name, dtype in DTYPES.items()}
+    bench = sweeps.Bench("SmolLM2, float32, AVX2 only", model, "float32", peers, rows[: count // 32], batches=(4,))
+    print(json.dumps([seconds, list(map(asdict, bench.steering()))]))
+    peers.close()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ SHAPE = {  # 134 million weights. Three blocks of four are recurrent
     "vocab_size": 42000,
     "tie_word_embeddings": True,
 }
-LABEL, TARGET = "Qwen 3.5 shape, float32", 1.8
+TARGET = 1.8
 
 
 def steering(bench):
@@ -40,13 +40,17 @@ def steering(bench):
         seconds, result = bench.sweep(sb.Steer(bench.vectors, sweeps.STRENGTHS), **grid)
         cells = bench.cells(grid["positions"], vectors, add=True, strength=5)
         (theirs,) = bench.against(result, cells, ["plain hooks"]).values()
-        yield Row(job, LABEL, f"{seconds:.3g} s", f"plain hooks {theirs:.3g} s", theirs / seconds, at_least=TARGET)
+        yield Row(
+            job, bench.label, f"{seconds:.3g} s", f"plain hooks {theirs:.3g} s", theirs / seconds, at_least=TARGET
+        )
 
 
 def extracting(bench, rows):
     seconds = bench.ours(rows)
     theirs = min(bench.theirs("plain hooks", batch) for batch in bench.batches)
-    yield Row(extraction.PEERS, LABEL, f"{seconds:.3g} s", f"plain hooks {theirs:.3g} s", theirs / seconds, at_least=1)
+    yield Row(
+        extraction.PEERS, bench.label, f"{seconds:.3g} s", f"plain hooks {theirs:.3g} s", theirs / seconds, at_least=1
+    )
 
 
 def run(data, peers, shape=SHAPE):
@@ -55,6 +59,8 @@ def run(data, peers, shape=SHAPE):
         torch.manual_seed(0)
         build(hf.Qwen3_5TextConfig, shape, "float32", "cpu").save_pretrained(folder)
         make_tokenizer(rows).save_pretrained(folder)
-        yield from steering(sweeps.Bench(LABEL, folder, "float32", peers, rows[:4], batches=(4,)))
-        yield from extracting(extraction.Bench(LABEL, folder, "float32", peers), rows)
+        for dtype in ("float32", "bfloat16"):
+            label = f"Qwen 3.5 shape, {dtype}"
+            yield from steering(sweeps.Bench(label, folder, dtype, peers, rows[:4], batches=(4,)))
+            yield from extracting(extraction.Bench(label, folder, dtype, peers), rows)
         sb.release()

@@ -4,6 +4,7 @@ The limit is all of the prompts' tokens over their distinct prefixes, each of wh
 """
 
 import numpy as np
+import torch
 
 import streambank as sb
 from streambank.inputs.prompts import token_rows
@@ -75,9 +76,29 @@ def samples(bench, rows, count=16, steps=4):
     yield row(f"{bench.label}, {count} samples a prompt", seconds, count * theirs, "`generate`", limit)
 
 
+def steering(bench, rows):
+    """An edit early in a passage, whose four answers then share the edited tokens too."""
+    trials = sb.tokenize(bench.model, answers(rows[:40], 8), template=extraction.TEMPLATE, dtype=bench.dtype)
+    prompts, layers = [ids.tolist() for ids in token_rows(trials)], [2, 10, 18]
+    vector = np.random.default_rng(0).standard_normal(trials.attrs["hidden"], np.float32)
+    grid = {"layers": layers, "positions": ["tokens[3]"], "readout": sweeps.CHOICES}
+    seconds, result = timed(lambda: sb.sweep(trials, sb.Steer(vector, [1, 2]), **grid), 2)
+    cell = {"layer": 10, "at": torch.full([len(prompts)], 3), "values": torch.tensor(vector).repeat(len(prompts), 1)}
+    common = {"model": bench.model, "dtype": bench.dtype, "prompts": prompts, "cells": [cell | {"add": True}]}
+    choices = result.choice_token.values[0].tolist()
+    tries = [bench.peers("sweep", peer="plain hooks", choices=choices, batch=n, **common) for n in (4, 16)]
+    theirs, logits = min(tries, key=lambda found: found[0])
+    sweeps.require_same_logits(result.logits.values[None, :, 1, 0, 0], logits, bench.dtype, bench.label)
+    whole, distinct = sum(map(len, prompts)), distinct_prefixes(prompts)
+    later = [1 - (layer + 1) / trials.attrs["n_layers"] for layer in layers]
+    limit = 6 * whole / (distinct * (1 + 2 * sum(later)) + whole * later[0])  # a null edit is each trial's own
+    yield row(f"{bench.label}, steering in a shared passage", seconds, 6 * theirs, "plain hooks", limit)
+
+
 def run(data, peers):
     rows = questions(data, 600)
     for dtype in ("float32", "bfloat16"):
         bench = extraction.Bench(f"SmolLM2, {dtype}", MODELS["SmolLM2"], dtype, peers)
         yield from extractions(bench, rows)
         yield from samples(bench, rows)
+        yield from steering(bench, rows)

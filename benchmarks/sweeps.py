@@ -43,6 +43,14 @@ def require_same_tokens(ours, theirs, dtype):
         raise AssertionError(f"in {dtype}, only {agree:.0%} of generated tokens agree")
 
 
+def require_same_logits(ours, theirs, dtype, what):
+    # Peers give logits in the model's dtype, whose steps are up to 1 at the size of GPT-2's. Ours are float32.
+    rounding = np.std(ours - torch.tensor(ours).to(getattr(torch, dtype)).float().numpy())
+    if dtype != "float32":  # rounding shifts all of GPT-2's logits together, by several units
+        ours, theirs = ours - ours.mean(-1, keepdims=True), theirs - theirs.mean(-1, keepdim=True)
+    require_close(ours, theirs, dtype, what, rounding)
+
+
 @dataclass
 class Bench:
     label: str
@@ -105,16 +113,9 @@ class Bench:
         found = {}
         for name in names:
             seconds, logits = self.peers("sweep", peer=name, cells=sample, batch=self.batch, **common)
-            self.require_same_logits(ours, logits, name)
+            require_same_logits(ours, logits, self.dtype, f"{self.label}, {name}")
             found[name] = seconds / len(sample) * result.top_token[0].size
         return found
-
-    def require_same_logits(self, ours, theirs, name):
-        # Peers give logits in the model's dtype, whose steps are up to 1 at the size of GPT-2's. Ours are float32.
-        rounding = np.std(ours - torch.tensor(ours).to(getattr(torch, self.dtype)).float().numpy())
-        if self.dtype != "float32":  # rounding shifts all of GPT-2's logits together, by several units
-            ours, theirs = ours - ours.mean(-1, keepdims=True), theirs - theirs.mean(-1, keepdim=True)
-        require_close(ours, theirs, self.dtype, f"{self.label}, {name}", rounding)
 
     def against_expert(self, job, seconds, result):
         """The whole grid, by a script that reuses the prefix's keys and skips earlier layers."""
@@ -129,7 +130,7 @@ class Bench:
         }
         tries = [self.peers("expert_steering", together=n, **grid, **self.common) for n in (1, len(STRENGTHS))]
         theirs, logits = min(tries, key=lambda found: found[0])
-        self.require_same_logits(result.logits.values, logits, "an expert's script")
+        require_same_logits(result.logits.values, logits, self.dtype, f"{self.label}, an expert's script")
         return Row(job, self.label, f"{seconds:.3g} s", f"expert's script {theirs:.3g} s", theirs / seconds, at_least=1)
 
     def cells(self, positions, values, layers=None, add=False, strength=None, **more):

@@ -99,11 +99,26 @@ def test_sweeps_equal_plain_passes(model, monkeypatch, seed, pass_tokens):
         (sb.Steer(vector, 1), {"measure": measure}),
         (sb.Steer(vector, 1), {"generate": 2, "edits": [sb.Project(vector).at(layers=[1], positions="tokens")]}),
         (sb.Replace(trials, np.roll(range(len(rows)), 1)), {"edits": [sb.Steer(vector, 1).at(1, "tokens[-3]")]}),
+        (
+            sb.Project(vector),
+            {"measure": measure, "site": "mlp", "layers": [0, 2], "positions": ["tokens", "tokens[5]"]},
+        ),
+        (sb.Replace(0), {"layers": ["embed", 1], "generate": 3, "temperature": 0.5, "samples": 2, "readout": None}),
         (sb.Replace(trials, np.roll(range(len(rows)), 5)), {"heads": [1], "measure": measure}),
     ]
-    fast = [sb.sweep(trials, edit, **grid, **more) for edit, more in sweeps]
+    fast = [sb.sweep(trials, edit, **grid | more) for edit, more in sweeps]
     monkeypatch.setattr(Runner, "_switch_length", lambda _: 0)
     for found, (edit, more) in zip(fast, sweeps):
-        plain = sb.sweep(trials, edit, **grid, **more)
+        plain = sb.sweep(trials, edit, **grid | more)
         for name in {"logits", "clean_logits", "loss", "clean_loss", "early", "generated"} & set(plain):
             np.testing.assert_allclose(found[name], plain[name], atol=2e-4)
+
+
+def test_an_edit_within_a_shared_prefix_runs_once(model, passes):
+    trials, vector = sb.tokenize(model, families(0)[:4], template="{text}"), np.ones(32)
+    options = {"layers": [0, 1], "positions": ["tokens[1]"], "generate": 1, "temperature": 1.0}
+    sb.sweep(trials.isel(trial=[0]), sb.Steer(vector, 1), **options)
+    passes.clear()
+    sb.sweep(trials, sb.Steer(vector, 1), samples=3, **options)
+    # The clean pass and both cells run each prefix once, and a repeat's last token. Each null edit is its trial's own.
+    assert sum(passes) <= 3 * (distinct_prefixes(trials) + 8) + 3 * trials.n_tokens.sum()

@@ -86,7 +86,17 @@ class Budget:
     def passes(self, runs: Sequence[Run]) -> Iterator[slice]:
         """Consecutive runs whose tokens and masks both fit. Runs join late, so a pass takes twice the tokens."""
         tokens, mask_bytes = 2 * max(self.tokens, 1), MASK_SHARE * min(self.bytes.values()) * self.scale
-        return within([max(run.size / tokens, self._mask_bytes(run) / mask_bytes) for run in runs], 1)
+        start, share, present = 0, 0.0, set[Run]()
+        for i, run in enumerate(runs):
+            masks = self._mask_bytes(run) / mask_bytes
+            is_spared = run.like is not None and run.like.run in present
+            share += max((run.least_size if is_spared else run.size) / tokens, masks)
+            if present and share > 1:
+                yield slice(start, i)
+                start, share, present = i, max(run.size / tokens, masks), set()
+            present.add(run)
+        if present:
+            yield slice(start, len(runs))
 
     def _mask_bytes(self, run: Run) -> float:
         keys = SIZE_STEP**2 * len(run.tokens) + PADDING_PAIRS * self.on_gpu

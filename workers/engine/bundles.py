@@ -18,10 +18,11 @@ BUNDLE_KEYS = 64  # that a bundle's runs may add to the shared ones, however few
 SQUARE_SHARE = 7  # a run that computes this many times the tokens that it skips gains by a causal kernel over all
 SIZE_STEP = 1.25  # between groups, so that padding adds about a tenth to attention on a CPU
 GROUP_KEYS = 1 << 16  # gathered at once: 0.5 GB in Gemma 3 27B
-# On a GPU, costs are counted in query-key pairs. At 27B's shape a token's linear layers take as long as 50,000.
-GATHER_PAIRS = 256  # to gather one query or key
-CALL_PAIRS = 1 << 21  # to launch one group's kernels
-PADDING_PAIRS = 2048  # of padding that a token may cause, if that saves calls: 4% of its time
+# Costs are counted in query-key pairs. On a GPU, at 27B's shape, a token's linear layers take as long as 50,000.
+GATHER_PAIRS, CPU_GATHER_PAIRS = 256, 16  # to gather one query or key
+CALL_PAIRS, CPU_CALL_PAIRS = 1 << 21, 20_000  # to launch one group's kernels
+PADDING_PAIRS = 2048  # of padding that a token may cause on a GPU, if that saves calls: 4% of its time
+CPU_MERGED_KEYS = 128  # a CPU merges only groups this short; a longer one could lose its causal kernel
 
 
 class Bundle(NamedTuple):
@@ -59,7 +60,8 @@ def _members(runs: Sequence[Run], shared: np.ndarray) -> list[list[int]]:
         run = runs[i]
         if bundles and run.start:
             lead = runs[bundles[-1][0]]
-            common = min(lead.start, run.start) if lead.base is run.base else common_prefix([lead.slots, run.slots])
+            same_opening = lead.opening is run.opening
+            common = min(lead.start, run.start) if same_opening else common_prefix([lead.slots, run.slots])
             own = len(run.slots) - common
             if own <= common and extra + own <= max(BUNDLE_KEYS, common // 2):
                 bundles[-1].append(i)
@@ -76,7 +78,13 @@ def group_bundles(bundles: Sequence[Bundle], on_gpu: bool) -> list[list[Bundle]]
         # The smallest sizes would otherwise each get a group.
         size = [int(math.log(len(each) + 4, SIZE_STEP)) for each in (bundle.queries, bundle.slots)]
         sized[bundle.is_square, *size].append(bundle)
-    groups = _merged(list(sized.values())) if on_gpu else list(sized.values())
+    groups = list(sized.values())
+    if on_gpu:
+        groups = _merged(groups, GATHER_PAIRS, in_all=CALL_PAIRS + PADDING_PAIRS * sum(len(b.queries) for b in bundles))
+    else:
+        short = [group for group in groups if len(group[0].slots) <= CPU_MERGED_KEYS]
+        groups = [group for group in groups if len(group[0].slots) > CPU_MERGED_KEYS]
+        groups += _merged(short, CPU_GATHER_PAIRS, each=CPU_CALL_PAIRS)
     parts = []
     for group in groups:
         step = max(1, GROUP_KEYS // max(len(bundle.slots) for bundle in group))
@@ -89,24 +97,27 @@ class _Size(NamedTuple):
     queries: int
     keys: int
 
-    @property
-    def pairs(self) -> int:
-        return self.bundles * (self.queries * self.keys + GATHER_PAIRS * (self.queries + self.keys))
+    def pairs(self, gather: int) -> int:
+        return self.bundles * (self.queries * self.keys + gather * (self.queries + self.keys))
 
     def joined(self, other: "_Size") -> "_Size":
         return _Size(self.bundles + other.bundles, max(self.queries, other.queries), max(self.keys, other.keys))
 
 
-def _merged(groups: list[list[Bundle]]) -> list[list[Bundle]]:
-    """Fewer groups, for as long as the padding that this adds is cheap."""
+def _merged(
+    groups: list[list[Bundle]], gather: int, each: float = math.inf, in_all: float = math.inf
+) -> list[list[Bundle]]:
+    """Fewer groups, for as long as the padding that this adds is within `each` at a step, and `in_all`."""
     sizes = [_Size(len(g), max(len(b.queries) for b in g), max(len(b.slots) for b in g)) for g in groups]
-    spare = CALL_PAIRS + PADDING_PAIRS * sum(len(bundle.queries) for group in groups for bundle in group)
+
+    def padding(a: int, b: int) -> int:
+        return sizes[a].joined(sizes[b]).pairs(gather) - sizes[a].pairs(gather) - sizes[b].pairs(gather)
+
     while len(groups) > 1:
-        pairs = combinations(range(len(groups)), 2)
-        added, a, b = min((sizes[a].joined(sizes[b]).pairs - sizes[a].pairs - sizes[b].pairs, a, b) for a, b in pairs)
-        if added > spare:
+        added, a, b = min((padding(a, b), a, b) for a, b in combinations(range(len(groups)), 2))
+        if added > min(each, in_all):
             break
-        spare -= added
+        in_all -= added
         groups[a] += groups.pop(b)
         sizes[a] = sizes[a].joined(sizes.pop(b))
     return groups

@@ -117,6 +117,15 @@ def _subset(value: T, total: int, rows: slice | Tensor) -> T:
     return value
 
 
+def _start_after_likes(runs: Sequence[Run]) -> None:
+    present = set(runs)
+    for run in runs:
+        if run.like and run.like.run in present:
+            run.start = run.like.until
+        else:
+            run.like = None
+
+
 class _Captured:
     """One capture, as it is filled. A value that the pass does not compute is a base's, and comes from the bank."""
 
@@ -157,6 +166,7 @@ class _Pass:
         sites: Collection[Site],
     ) -> None:
         self.model, self.bank, self.keep, self.sites = engine.model, engine.bank, keep, sites
+        _start_after_likes(runs)
         # A run that takes up its base's stream joins just before a block; the others are there from the start.
         entries = np.array([-1 if run.after is None else run.after.next_block for run in runs])
         order = np.argsort(entries, kind="stable")
@@ -168,10 +178,10 @@ class _Pass:
         slots = np.arange(self.first, self.first + self.total)
         for run, start, stop in zip(self.runs, self.offsets.tolist(), self.offsets[1:].tolist()):
             run.slots = slots[start:stop]
-            if run.base is not None:
-                run.slots = np.concatenate([run.base.slots[: run.start], run.slots])
-                if run.after is not None:
-                    self.inherited[start:stop] = run.base.slots[run.start :]
+            if run.opening is not None:
+                run.slots = np.concatenate([run.opening.slots[: run.start], run.slots])
+            if run.base is not None and run.after is not None:
+                self.inherited[start:stop] = run.base.slots[run.start :]
             if run.edits:
                 self.editing.add(run, run.edits_to_apply(), run.start, len(run.tokens), start - run.start)
         self.captured = [_Captured(capture, runs, self.first, self.model.last) for capture in captures]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from streambank.workers.engine.runs import Run, shared_tokens
+from streambank.workers.engine.runs import Like, Run, shared_tokens
 
 
 class Prefixes:
@@ -37,3 +37,10 @@ def shared_with_previous(runs: Sequence[Run]) -> np.ndarray:
     """The tokens that each run is spared by the one before it. `Prefixes` spares it at least as many."""
     spared = [min(shared_tokens([before, run]), len(run.tokens) - 1) for before, run in zip(runs, runs[1:])]
     return np.array([0, *spared])
+
+
+def liken(run: Run, earlier: Run) -> None:
+    """Let an edited run share what it can with the same cell's run in an earlier trial."""
+    until = min(shared_tokens([earlier, run]), len(run.tokens) - 1)
+    if until > run.start and earlier.after == run.after:  # so that they join a pass together
+        run.like = Like(earlier, until)

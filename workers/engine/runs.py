@@ -83,6 +83,13 @@ class Edit(NamedTuple):
         return blocked if self.columns is None else blocked & np.isin(np.arange(heads), self.columns)[:, None, None]
 
 
+class Like(NamedTuple):
+    """Another trial's run of the same cell, which is one computation with this one up to the token `until`."""
+
+    run: "Run"
+    until: int
+
+
 @dataclass(eq=False, slots=True)
 class Run:
     """A forward pass. `edits` is complete and in order; the rest only says what need not be computed again.
@@ -100,11 +107,22 @@ class Run:
     generated: int = 0  # how many of the tokens follow the prompt
     unedited: "Run | None" = None  # its twin without edits, for edits that borrow from it at every token
     lent: int = 0  # how many of its leading tokens other runs have in place of their own
+    like: "Like | None" = None  # which serves only if that run is earlier in the same pass
     slots: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # where the engine holds each token, once it has run
 
     @property
     def size(self) -> int:
         return len(self.tokens) - self.start
+
+    @property
+    def least_size(self) -> int:
+        """In a pass that has the run that it is like."""
+        return len(self.tokens) - self.like.until if self.like else self.size
+
+    @property
+    def opening(self) -> "Run | None":
+        """The run that has computed its tokens before `start`."""
+        return self.like.run if self.like else self.base
 
     def edited(self, edits: Sequence[Edit]) -> "Run":
         """This run with more edits, which apply after its own."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streambank.workers.engine.prefixes import shared_with_previous
+from streambank.workers.engine.prefixes import liken, shared_with_previous
 from streambank.workers.engine.runner import Runner
 from streambank.workers.engine.runs import NO_TOKENS, Capture, Edit, Op, Reached, Run
 from streambank.workers.jobs.batch import Batch, borrowed_sites, sources_of
@@ -53,9 +53,10 @@ class Passes:
         self.sources = [sources_of(trial, fixed, swept) for trial in trials]
         self.has_twins = any(each.intervention.follows_unedited and each.during_generation for each in self.placed)
         self.edited = [site for each in self.placed for site in each.sites]
-        self.spared = np.zeros(count, int)  # each trial's tokens that are sure to take no slots of their own
-        if not fixed and runner.packs(self._longest(trials), self.edited):
-            self.spared = shared_with_previous([Run(trial.tokens) for trial in trials])
+        self.repeated = np.zeros(count, int)  # each trial's leading tokens that the one before it has too
+        if runner.packs(self._longest(trials), self.edited):
+            self.repeated = shared_with_previous([Run(trial.tokens) for trial in trials])
+        self.spared = self.repeated * (not fixed)  # those that are sure to take no slots of their own
 
     @cached_property
     def keeps_cells(self) -> bool:
@@ -163,12 +164,18 @@ class Passes:
         limit = room if self.keeps_cells else 2 * self.runner.budget.tokens
         pending: list[Entry] = []
         helpers: list[Run] = []
+        latest: dict[tuple[str, tuple[int, ...]], Run] = {}  # of each cell, among those that are pending
         size = 0
         for entry, helper in self._cells(batch, swept, clean, bases):
-            needed = self._cell_slots(entry.trial, entry.run.size)
+            run, cell = entry.run, (entry.prefix, entry.at[1:])
+            if self.repeated[entry.trial.number] > run.start and cell in latest:
+                liken(run, latest[cell])
+            needed = self._cell_slots(entry.trial, run.size if self.keeps_cells else run.least_size)
             if pending and size + needed > limit:
                 self._read_cells(batch, pending, helpers)
-                pending, helpers, size = [], [], 0
+                pending, helpers, latest, size, run.like = [], [], {}, 0, None
+                needed = self._cell_slots(entry.trial, run.size)
+            latest[cell] = run
             pending.append(entry)
             helpers += [helper] if helper else []
             size += needed
