@@ -118,6 +118,7 @@ def _subset(value: T, total: int, rows: slice | Tensor) -> T:
 
 
 def _start_after_likes(runs: Sequence[Run]) -> None:
+    """A run starts where it parts from the one that it is like, if that is in this pass."""
     present = set(runs)
     for run in runs:
         if run.like and run.like.run in present:

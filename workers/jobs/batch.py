@@ -62,8 +62,9 @@ class Batch:
 
     def share_prefixes(self, runs: Sequence[Run]) -> None:
         """Let each of these new runs build on an earlier one. They must then be run in order, and kept."""
-        for run in runs if self.engine.reuses_bases else ():
-            self.prefixes.add(run)
+        if self.engine.reuses_bases:
+            for run in runs:
+                self.prefixes.add(run)
 
     def run(
         self, runs: Sequence[Run], captures: Sequence[Capture], keep: bool, sites: Collection[Site] = ()

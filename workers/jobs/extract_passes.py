@@ -16,7 +16,7 @@ from streambank.workers.jobs.cells import Placed, Trial
 from streambank.workers.jobs.extract_sink import Kept
 
 BATCH_BYTES = 2 << 30  # of one batch's activations in float32; a few are held at once
-CAPTURED_TIMES = 4  # its budget: the most tokens that a pass gives, where its trials share most of theirs
+CAPTURED_TIMES = 4  # a pass gives at most this many times the tokens that it may compute, so memory stays level
 LEAST_LENT = 12  # tokens; unrelated prompts often have a few first words in common, which is no reason to keep a pass
 LEAST_SAVING = 128  # tokens that a pass must spare later ones, to be worth its room in the bank
 
@@ -145,7 +145,8 @@ class ExtractPasses:
     def _values(self, part: slice) -> list[Tensor]:
         rows = [row for row in range(part.start, part.stop) if self.lengths[row] > self.shared]
         if not rows:  # it all lies in the common prefix
-            return self.batch.engine.run([Run(self.trials[0].tokens[:1])], [k.capture([NO_TOKENS]) for k in self.kept])
+            no_rows = [each.capture([NO_TOKENS]) for each in self.kept]
+            return self.batch.engine.run([Run(self.trials[0].tokens[:1])], no_rows)
         runs, lends = self._runs(rows), self._lends(part)
         if lends and self.lenders and not self._fits(runs):
             self._begin()

@@ -173,7 +173,8 @@ class Passes:
             needed = self._cell_slots(entry.trial, run.size if self.keeps_cells else run.least_size)
             if pending and size + needed > limit:
                 self._read_cells(batch, pending, helpers)
-                pending, helpers, latest, size, run.like = [], [], {}, 0, None
+                pending, helpers, latest, size = [], [], {}, 0
+                run.like = None  # that run has now gone
                 needed = self._cell_slots(entry.trial, run.size)
             latest[cell] = run
             pending.append(entry)
