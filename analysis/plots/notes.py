@@ -96,5 +96,9 @@ def _choice_notes(result: xr.Dataset) -> list[str]:
 
 
 def _percent_range(shares: xr.DataArray) -> str:
-    ends = (float(f"{100 * float(end):.2g}") for end in (shares.min(), shares.max()))
-    return " to ".join(dict.fromkeys(f"{end:g}%" for end in ends))
+    return " to ".join(dict.fromkeys(_percent(float(end)) for end in (shares.min(), shares.max())))
+
+
+def _percent(share: float) -> str:
+    rounded = float(f"{100 * share:.2g}")
+    return "under 0.01%" if rounded < 0.01 else f"{rounded:g}%"

@@ -23,5 +23,6 @@ def attention(
     words = Continuations(own_tokenizer)
     pattern = pattern.isel(trial=0, missing_dims="ignore")
     pattern = pattern.isel(token=pattern["token"].values < int(pattern.n_tokens))
-    texts = [words.text([token]) for token in pattern.token_id.values.tolist()]
+    ids = pattern.token_id.values
+    texts = [words.token_text(ids, place) for place in range(len(ids))]
     return pattern.assign_coords(token_text=("token", np.array(texts, object)))

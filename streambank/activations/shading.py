@@ -11,13 +11,12 @@ from streambank.analysis.plots.shaded import Piece, ShadedText
 from streambank.analysis.probing.fitted import Probe
 from streambank.analysis.sites import with_trial_dim
 from streambank.errors import StreambankError, listing
-from streambank.inputs.continuations import Continuations
+from streambank.inputs.continuations import BROKEN, CHARACTER_BYTES, Continuations
 from streambank.inputs.prompts import token_rows
 from streambank.interventions.scope import model_and_trials
 from streambank.options import ModelOptions, takes_options
 
 MOST_TOKENS = 50_000  # each is 100 bytes of HTML, and a notebook slows with more
-CHARACTER_BYTES = 4  # the most in UTF-8, and so the most tokens that one character takes
 
 
 @takes_options
@@ -121,7 +120,7 @@ def _pieces(words: Continuations, ids: np.ndarray, values: np.ndarray) -> list[P
     pieces, start = [], 0
     for stop in range(1, len(ids) + 1):
         text = words.text(ids[start:stop].tolist())
-        if not text.endswith("\ufffd") or stop - start == CHARACTER_BYTES or stop == len(ids):
+        if not text.endswith(BROKEN) or stop - start == CHARACTER_BYTES or stop == len(ids):
             pieces.append(Piece(text, start, values[start:stop]))
             start = stop
     return pieces

@@ -9,7 +9,7 @@ import xarray as xr
 
 from streambank.analysis.tables import TOKEN_TEXT
 from streambank.errors import StreambankError
-from streambank.inputs.continuations import Continuations
+from streambank.inputs.continuations import BROKEN, Continuations
 from streambank.interventions.scope import Scope, model_and_trials
 
 Result = TypeVar("Result", xr.Dataset, xr.DataArray)
@@ -65,12 +65,16 @@ def _text_at(number: int, scope: Scope, words: Continuations) -> str:
     lengths = scope.layout.lengths
     places = np.full_like(lengths, number) if number >= 0 else lengths + number
     rows = np.flatnonzero((places >= 0) & (places < lengths))
-    tokens = Counter(int(scope.prompts[row][places[row]]) for row in rows)
-    if len(tokens) <= MOST_NAMED:
-        return " /".join(words.text([token]) for token, _ in tokens.most_common())
+    ids = Counter(int(scope.prompts[row][places[row]]) for row in rows)
+    texts = [words.text([token]) for token, _ in ids.most_common(MOST_NAMED + 1)]
+    if len(texts) <= MOST_NAMED and any(BROKEN in text for text in texts):
+        whole = Counter(words.token_text(scope.prompts[row], places[row]) for row in rows)
+        texts = [text for text, _ in whole.most_common()]
+    if len(texts) <= MOST_NAMED:
+        return " /".join(texts)
     spans = {
         name: (stop - start)[rows].sum()
         for name, (start, stop) in scope.layout.spans.items()
         if ((start <= places) & (places < stop))[rows].all()
     }
-    return "{" + min(spans, key=spans.__getitem__) + "}" if spans else f"{len(tokens):,} different"
+    return "{" + min(spans, key=spans.__getitem__) + "}" if spans else f"{max(len(ids), len(texts)):,} different"

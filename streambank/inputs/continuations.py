@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
 import xarray as xr
@@ -12,6 +13,8 @@ from streambank.inputs.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
 CONTEXT_TOKENS = 8  # of the prompt's end, tokenised again with a choice: no tokenizer's merges reach back further
+CHARACTER_BYTES = 4  # the most in UTF-8, and so the most tokens that one character takes
+BROKEN = "\ufffd"  # what a part of a character decodes to
 
 
 class Continuations:
@@ -26,6 +29,14 @@ class Continuations:
     def text(self, ids: Sequence[int]) -> str:
         """What these tokens add to a text, with any space that they begin with."""
         return self.tokenizer.decode([*self.anchor, *ids])[self.anchor_length :]
+
+    def token_text(self, prompt: np.ndarray, place: int) -> str:
+        """The text of one of a prompt's tokens. One that holds part of a character is shown with all of it."""
+        for before, after in sorted(product(range(CHARACTER_BYTES), repeat=2), key=sum):
+            text = self.text(prompt[max(place - before, 0) : place + after + 1].tolist())
+            if BROKEN not in text:
+                return text
+        return self.text([int(prompt[place])])
 
     def pieces_of(self, texts: Sequence[str]) -> dict[int, str]:
         """The text of each token that can hold all or part of one of these texts."""

@@ -55,6 +55,24 @@ def test_a_sweep_stores_its_tokens_text(model, method, tmp_path):
         assert ticks(sb.plot(result).axes[0]) == ["<bos> (0)", "Answer (1)", ": (2)", "red / blue (3)"]
 
 
+def test_a_token_with_part_of_a_character_is_named_for_all_of_it(models, tmp_path):
+    """GPT-2 spells the letter in two tokens. The emoji take three each, and begin alike."""
+    rows, name = [{"food": each} for each in "🍣🍕🍜"], models("real-gpt2")
+    options = {"template": "Eat ŋ {food}", "positions": ["tokens[-1]"], "layers": [0], "sites": ["pattern"]}
+    ds = sb.extract(name, rows, out=tmp_path, **options)
+    expected = ["Eat", " ŋ", " ŋ", " 🍣", " 🍣", " 🍣"]
+    assert sb.attention(ds.sel(trial=0)).token_text.values.tolist() == expected
+    for trials, food in [([0], " 🍣"), ([0, 1], " 🍣 / 🍕"), ([0, 1, 2], "{food}")]:
+        labelled = sb.label_tokens(scores(position=range(6)), ds.sel(trial=trials))
+        assert labelled.token_text.values.tolist() == [*expected[:3], *[food] * 3]
+
+
+def test_a_tiny_share_of_the_probability_is_written_without_an_exponent():
+    shares = {"clean_mean_choice_prob": 0.771, "mean_choice_prob": ("layer", [2.7e-7, 0.84])}
+    note = sb.plot(scores().assign(shares)).get_supxlabel()
+    assert note == "The choices hold 77% of the probability unedited, and under 0.01% to 84% edited."
+
+
 def test_probes_and_the_lens_name_tokens_from_either_end(extract, tmp_path):
     ds = extract(tmp_path, tiny.make_rows(20), positions=["tokens[1]", "tokens[12]", "tokens[-2]"], layers=[2, 3])
     different = len(set(ds.token_id.values[:, 12]))
