@@ -1,9 +1,16 @@
+import gc
 from functools import cache
 
 import pytest
 import tiny
 
 import streambank as sb
+
+
+def pytest_collection_finish():
+    """Each change of model collects garbage. Searching the libraries' own objects then took a tenth of the tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
