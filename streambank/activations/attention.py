@@ -23,6 +23,8 @@ def attention(
     words = Continuations(own_tokenizer)
     pattern = pattern.isel(trial=0, missing_dims="ignore")
     pattern = pattern.isel(token=pattern["token"].values < int(pattern.n_tokens))
-    ids = pattern.token_id.values
-    texts = [words.token_text(ids, place) for place in range(len(ids))]
+    # A selection may skip tokens, and bytes from both sides of a gap would spell another character.
+    gaps = np.flatnonzero(np.diff(pattern["token"].values) != 1) + 1
+    stretches = np.split(pattern.token_id.values, gaps)
+    texts = [words.token_text(ids, place) for ids in stretches for place in range(len(ids))]
     return pattern.assign_coords(token_text=("token", np.array(texts, object)))

@@ -67,6 +67,13 @@ def test_a_token_with_part_of_a_character_is_named_for_all_of_it(models, tmp_pat
         assert labelled.token_text.values.tolist() == [*expected[:3], *[food] * 3]
 
 
+def test_tokens_on_both_sides_of_a_gap_do_not_spell_another_character(models, tmp_path):
+    options = {"template": "Eat {food}", "positions": ["tokens[-1]"], "layers": [0], "sites": ["pattern"]}
+    one = sb.extract(models("real-gpt2"), [{"food": "🍣 😀"}], out=tmp_path, **options).sel(trial=0)
+    assert sb.attention(one.isel(token=[1, 2, 5])).token_text.values.tolist() == [" \ufffd", "\ufffd", "\ufffd"]
+    assert sb.attention(one.isel(token=[0, 4, 5])).token_text.values.tolist() == ["Eat", " 😀", " 😀"]
+
+
 def test_a_tiny_share_of_the_probability_is_written_without_an_exponent():
     shares = {"clean_mean_choice_prob": 0.771, "mean_choice_prob": ("layer", [2.7e-7, 0.84])}
     note = sb.plot(scores().assign(shares)).get_supxlabel()
