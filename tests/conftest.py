@@ -8,7 +8,7 @@ import streambank as sb
 
 
 def pytest_collection_finish():
-    """Each change of model collects garbage. Searching the libraries' own objects then took a tenth of the tests."""
+    """Each change of model collects garbage, which need not search the libraries' own objects."""
     gc.collect()
     gc.freeze()
 

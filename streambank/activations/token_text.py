@@ -66,15 +66,18 @@ def _text_at(number: int, scope: Scope, words: Continuations) -> str:
     places = np.full_like(lengths, number) if number >= 0 else lengths + number
     rows = np.flatnonzero((places >= 0) & (places < lengths))
     ids = Counter(int(scope.prompts[row][places[row]]) for row in rows)
-    texts = [words.text([token]) for token, _ in ids.most_common(MOST_NAMED + 1)]
-    if len(texts) <= MOST_NAMED and any(BROKEN in text for text in texts):
-        whole = Counter(words.token_text(scope.prompts[row], places[row]) for row in rows)
-        texts = [text for text, _ in whole.most_common()]
-    if len(texts) <= MOST_NAMED:
-        return " /".join(texts)
+    count = len(ids)
+    if count <= MOST_NAMED:
+        texts = [words.text([token]) for token, _ in ids.most_common()]
+        if any(BROKEN in text for text in texts):  # one token can be part of another character in each trial
+            whole = Counter(words.token_text(scope.prompts[row], places[row]) for row in rows)
+            texts = [text for text, _ in whole.most_common()]
+        count = len(texts)
+        if count <= MOST_NAMED:
+            return " /".join(texts)
     spans = {
         name: (stop - start)[rows].sum()
         for name, (start, stop) in scope.layout.spans.items()
         if ((start <= places) & (places < stop))[rows].all()
     }
-    return "{" + min(spans, key=spans.__getitem__) + "}" if spans else f"{max(len(ids), len(texts)):,} different"
+    return "{" + min(spans, key=spans.__getitem__) + "}" if spans else f"{count:,} different"

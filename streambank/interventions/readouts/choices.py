@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from streambank.errors import StreambankError, listing
-from streambank.inputs.continuations import Continuations
+from streambank.inputs.continuations import BROKEN, Continuations
 from streambank.inputs.labels import fill_from_labels
 from streambank.interventions.grid import as_list
 from streambank.interventions.scope import Scope
@@ -145,7 +145,7 @@ def _first_tokens_suffice(choices: Sequence[Tokens], continuations: Continuation
     for choice in choices:
         first, text = continuations.text(choice[:1]), continuations.text(choice)
         cuts_number = any(number.start() < len(first) < number.end() for number in _NUMBER.finditer(text))
-        if cuts_number or not first.replace("\ufffd", "").strip():  # part of a character is no more than a space
+        if cuts_number or not first.replace(BROKEN, "").strip():  # part of a character is no more than a space
             return False
     return True
 
